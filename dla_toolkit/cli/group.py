@@ -47,7 +47,7 @@ class _Commands(click.Group):
             return None
         spelt = cmd_name.replace("-", "_")
         module, name = ("compile", spelt) if cmd_name in _COMPILING else (spelt, "command")
-        command: click.Command = getattr(import_module(f"dla_toolkit.cli.{module}"), name)
+        command: click.Command = getattr(import_module(f"dla_toolkit.cli.commands.{module}"), name)
         command.help = command.help or _SUMMARY[cmd_name]
         return command
 

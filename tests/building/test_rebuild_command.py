@@ -10,7 +10,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from dla_toolkit import InputError, Loadable, Preprocess, build_loadable, prepare
-from dla_toolkit.cli.compile import build_loadable as command
+from dla_toolkit.cli.commands.compile import build_loadable as command
 from dla_toolkit.compiler.options import ModelOptions
 from tests import models
 from tests.command import refusal, toolkit

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from dla_toolkit import Loadable, prepare
-from dla_toolkit.cli import bench
-from dla_toolkit.cli.compile import build_loadable
+from dla_toolkit.cli.commands import bench
+from dla_toolkit.cli.commands.compile import build_loadable
 from dla_toolkit.cli.trtexec import SPELLINGS
 from tests import models
 from tests.command import refusal, toolkit, toolkit_json

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 import dla_toolkit
-from dla_toolkit.cli.verify import command
+from dla_toolkit.cli.commands.verify import command
 from dla_toolkit.errors import InputError
 from tests.command import toolkit_json
 from tests.quantize import nets
