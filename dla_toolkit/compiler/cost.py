@@ -1,14 +1,26 @@
-"""The cost model: what layers and transfers cost, and the thresholds at which one choice is worth another.
+"""The cost model: the estimated milliseconds by which the compiler chooses. docs/estimating.md gives the reasons.
 
-The figures are estimates, and none has been confirmed on an Orin. Work is counted in multiply-accumulates (MACs).
+The DLA's times are those of `timing`, for an AGX Orin at its full clock. None has been confirmed on a board.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit.compiler.ir import ops
 from dla_toolkit.compiler.ir.query import macs, size, total_macs
+from dla_toolkit.compiler.options import ModelOptions
+from dla_toolkit.compiler.plan import Plan
+from dla_toolkit.compiler.precision_policy import PrecisionPolicy
+from dla_toolkit.compiler.timing.layers import hardware_layers, layers_of
+from dla_toolkit.compiler.timing.model import FITTED, LEAST, MOST, Clocks, HardwareLayer, Parameters, WorkTable
 from dla_toolkit.loadable.layout import Layout, Precision
+from dla_toolkit.types import Array
+
+CLOCKS = Clocks(1600.0)
+_SLOW_CLOCKS = Clocks(614.4)
+"""An Orin NX's, and an AGX Orin's at 15 W."""
 
 MOST_SLICES = 64
 """To select more runs of channels than this, one convolution is better than a Slice for each."""
@@ -26,9 +38,76 @@ _LEAST_SHARE = 0.01
 _ENOUGH_MACS = 20_000_000
 
 
+# One Cortex-A78AE core, in a millisecond: two 128-bit multiply-add pipes at 2 GHz, and what it streams from memory.
+_HOST_MACS = 12e6
+_HOST_BYTES = 10e6
+_HOST_EXPONENTIALS = 0.7e6
+_EXPONENTIAL = ("Softmax", "Sigmoid", "Tanh", "LRN", "Gelu", "Erf", "Exp", "Log", "Softplus", "Elu", "Pow")
+
+
+def _plausible() -> tuple[Clocks, Parameters]:
+    """Columns: the fitted parameters, each at either end of its range, and a slow and a fast core; at two clocks."""
+    ends = [FITTED._replace(**{name: getattr(end, name)}) for name in Parameters._fields for end in (LEAST, MOST)]
+    for rates, delays in ((LEAST, MOST), (MOST, LEAST)):
+        ends.append(rates._replace(pass_cycles=delays.pass_cycles, task_ms=delays.task_ms))
+    rows = np.array([(*clocks, *each) for clocks in (CLOCKS, _SLOW_CLOCKS) for each in (FITTED, *ends)])
+    dla_mhz, dram_mhz, *columns = rows.T[:, :, None]
+    return Clocks(dla_mhz, dram_mhz), Parameters(*columns)
+
+
+_PLAUSIBLE = _plausible()
+
+
+def plausible_ms(found: Sequence[HardwareLayer]) -> Array:
+    """The layers' time under each plausible set of parameters, the fitted one first. No task's start is included."""
+    return np.asarray(WorkTable(found).times(*_PLAUSIBLE).total.sum(axis=1))
+
+
+def _policy(precision: Precision | PrecisionPolicy) -> PrecisionPolicy:
+    return precision if isinstance(precision, PrecisionPolicy) else PrecisionPolicy(precision)
+
+
+def layers(nodes: Sequence[ir.Node], precision: Precision | PrecisionPolicy) -> float:
+    """The DLA's time for these nodes, in running order, fused where they can be."""
+    return float(WorkTable(layers_of(nodes, _policy(precision))).times(CLOCKS).total.sum())
+
+
 def layer(node: ir.Node, precision: Precision) -> int:
     """The DLA's work for a layer: its MACs, or one for each result if it has none. Both precisions count alike."""
     return macs(node) or sum(map(size, node.outputs))
+
+
+def plan_ms(plan: Plan, options: ModelOptions) -> float:
+    """One task of each of a plan's loadables."""
+    return WorkTable(hardware_layers(plan, options)).ms(CLOCKS)
+
+
+def wins(new: Array, old: Array) -> bool:
+    """Whether the first of two results of `plausible_ms` is less as fitted, and nowhere more."""
+    return bool(new[0] < old[0] * (1 - 1e-9) and (new <= old * (1 + 1e-9)).all())
+
+
+def is_faster(new: Sequence[ir.Node], old: Sequence[ir.Node], precision: Precision | PrecisionPolicy) -> bool:
+    """Whether `new` beats `old` across the plausible parameters. Both may be in the graph, and share nodes."""
+
+    def without(nodes: Sequence[ir.Node], other: Collection[ir.Node]) -> Array:
+        return plausible_ms(layers_of(nodes, _policy(precision), absent=set(other).difference(nodes)))
+
+    return wins(without(new, old), without(old, new))
+
+
+def host(nodes: Iterable[ir.Node]) -> float:
+    """The time of these nodes in float32 on one of an Orin's CPU cores. Their shapes must be static."""
+    return sum(map(_host_layer, nodes))
+
+
+def _host_layer(node: ir.Node) -> float:
+    if node.op_type in ops.RESHAPES:
+        return 0.0
+    written = sum(map(size, node.outputs))
+    read = written if node.op_type in (*ops.SLICES, "Gather") else sum(map(size, filter(None, node.inputs)))
+    arithmetic = written / _HOST_EXPONENTIALS if node.op_type in _EXPONENTIAL else macs(node) / _HOST_MACS
+    return max(arithmetic, 4 * (read + written) / _HOST_BYTES)
 
 
 def transfer(layout: Layout) -> int:

@@ -1,4 +1,4 @@
-"""TimeParts a host part on this machine."""
+"""Times a host part on this machine."""
 
 import logging
 import statistics

@@ -4,7 +4,7 @@ The DLA's compiler is closed, so the fusions are those that NVIDIA's manual allo
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from dla_toolkit.compiler.ir import ops, query
 from dla_toolkit.compiler.numerics.int8_model import fusable_add, fused_activation, silu_input
 from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
-from dla_toolkit.compiler.options import ModelOptions
+from dla_toolkit.compiler.options import DEFAULT_POOL_BYTES, ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 from dla_toolkit.compiler.timing.model import HardwareLayer, Unit
@@ -35,7 +35,38 @@ _ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "Tanh")
 def hardware_layers(plan: Plan, options: ModelOptions) -> list[HardwareLayer]:
     """Those of all the plan's loadables, in running order. The plan has its formats, and may be quantized or not."""
     options = options.for_loadables(len(plan.dla_graphs))
-    return [layer for index, part in enumerate(plan.dla_graphs) for layer in _Part(index, part, options).layers()]
+    return [layer for index, part in enumerate(plan.dla_graphs) for layer in _of_part(index, part, options)]
+
+
+def layers_of(
+    nodes: Sequence[ir.Node], policy: PrecisionPolicy, absent: Collection[ir.Node] = ()
+) -> list[HardwareLayer]:
+    """Those of some nodes, in running order, as if the `absent` nodes were gone. They need not fit DLA yet."""
+    return list(_Fuser(nodes, policy, absent=absent).layers())
+
+
+def reformatting(binding: Binding, index: int = 0) -> list[HardwareLayer]:
+    """The pass that an input or output takes for its format: the convolution pipes neither read nor write planes."""
+    if binding.format != "dla_linear":
+        return []
+    size, batch = stored_bytes(binding.nchw, binding.precision), binding.nchw[0]
+    dram = binding.layout.size + size
+    return [HardwareLayer(index, REFORMAT, binding.precision, "copy", size, 0, dram, 0, batch, binding.name)]
+
+
+def _of_part(index: int, part: DlaGraph, options: ModelOptions) -> Iterator[HardwareLayer]:
+    model = part.model
+    if any(node.op_type in ops.QDQ for node in model.graph):
+        strip_qdq(model := model.clone())
+    graph, policy = model.graph, PrecisionPolicy(options.precision, fp16_layers=part.fp16_layers)
+    bindings = dict(zip((*graph.inputs, *graph.outputs), part.inputs + part.outputs, strict=True))
+    fuser = _Fuser(list(graph), policy, index, bindings, options.sram_bytes, sparse=options.sparse)
+    for value in graph.inputs:
+        yield from reformatting(bindings[value], index)
+        yield from fuser.conversion(value)
+    yield from fuser.layers()
+    for binding in part.outputs:
+        yield from reformatting(binding, index)
 
 
 def stored_bytes(shape: Sequence[int], precision: Precision) -> int:
@@ -48,6 +79,14 @@ def unit_and_work(node: ir.Node, precision: Precision, *, from_pixels: bool = Fa
     """What a node asks of the hardware if nothing is fused. `from_pixels` is for the reader of a dla_hwc4 input."""
     if node.op_type in ops.CONVOLUTIONS:
         return _convolution(node, precision, from_pixels)
+    if node.op_type in ops.MATRIX_PRODUCTS:  # As the 1x1 convolution that it becomes.
+        *rows, kernels = query.static_shape(node.outputs[0]) or (1,)
+        channels = query.macs(node) // max(math.prod(rows) * kernels, 1)
+        if precision == "fp16":
+            return "fp16_conv", _up(math.prod(rows), _FP16_PIXELS) * _up(channels, _FP16_STEP) * _up(
+                kernels, _FP16_STEP
+            )
+        return "int8_conv", math.prod(rows) * _up(channels, _STEP) * _up(kernels, _STEP)
     if node.op_type == "Softmax":
         return "softmax", math.prod(_shape(node.outputs[0]))
     written = sum(stored_bytes(_shape(value), precision) for value in node.outputs)
@@ -79,43 +118,43 @@ def _convolution(node: ir.Node, precision: Precision, from_pixels: bool) -> tupl
     return "int8_conv", lines * width * depth * breadth
 
 
-class _Part:
-    """One loadable's graph, with what decides where and how its tensors are stored."""
+class _Fuser:
+    """Nodes in running order, with what decides where and how their tensors are stored."""
 
-    def __init__(self, index: int, part: DlaGraph, options: ModelOptions) -> None:
-        model = part.model
-        if any(node.op_type in ops.QDQ for node in model.graph):
-            strip_qdq(model := model.clone())
-        self._index, self._part, self._graph, self._options = index, part, model.graph, options
-        values = (*self._graph.inputs, *self._graph.outputs)
-        self._bindings = dict(zip(values, part.inputs + part.outputs, strict=True))
-        policy = PrecisionPolicy(options.precision, fp16_layers=part.fp16_layers)
+    def __init__(
+        self,
+        nodes: Sequence[ir.Node],
+        policy: PrecisionPolicy,
+        index: int = 0,
+        bindings: Mapping[ir.Value, Binding] = {},
+        sram_bytes: int = DEFAULT_POOL_BYTES["sram"],
+        *,
+        sparse: bool = False,
+        absent: Collection[ir.Node] = (),
+    ) -> None:
+        self._policy, self._index, self._bindings = policy, index, bindings
+        self._sram_bytes, self._sparse, self._absent = sram_bytes, sparse, absent
         self._precisions: dict[ir.Node, Precision] = {}
-        for node in self._graph:  # A layer that always computes in FP16 stores its result as its input is stored.
+        for node in nodes:  # A layer that always computes in FP16 stores its result as its input is stored.
             follows = node.op_type in ops.ALWAYS_FP16 and not query.is_constant(node.inputs[0])
             self._precisions[node] = self._precision_of(query.operand(node)) if follows else policy.of(node)
 
     def layers(self) -> Iterator[HardwareLayer]:
-        for value in self._graph.inputs:
-            yield from self._reformat(self._bindings[value])
-            yield from self._convert(value)
         fused: set[ir.Node] = set()
-        for node in self._graph:
+        for node in self._precisions:
             if node not in fused:
                 nodes = self._fuse(node, fused)
                 fused.update(nodes)
                 yield from self._layer(nodes)
                 for value in nodes[-1].outputs:
-                    yield from self._convert(value)
-        for binding in self._part.outputs:
-            yield from self._reformat(binding)
+                    yield from self.conversion(value)
 
     def _fuse(self, first: ir.Node, taken: set[ir.Node]) -> list[ir.Node]:
         """An INT8 convolution takes in the scales, one Add and one activation after it. An FP16 one takes nothing."""
         nodes, precision = [first], self._precisions[first]
 
         def take(*more: ir.Node | None) -> bool:
-            found = [node for node in more if node and node not in taken and self._precisions[node] == precision]
+            found = [node for node in more if node and node not in taken and self._precisions.get(node) == precision]
             nodes.extend(found if len(found) == len(more) else ())
             return len(found) == len(more)
 
@@ -149,11 +188,13 @@ class _Part:
             results = passes * self._bytes(first.outputs[0]) if precision == "int8" else 0
             # In FP16 the weights are read again for each image.
             weights = math.prod(_shape(first.inputs[1])) * (2 * batch if precision == "fp16" else 1)
-            if unit == "int8_conv" and self._options.sparse and _is_sparse(first):
+            if unit == "int8_conv" and self._sparse and _is_sparse(first):
                 depth = _shape(first.inputs[1])[1]
                 work, weights = work * _up(depth, 2 * _STEP) // (2 * _up(depth, _STEP)), int(weights * _SPARSE_BYTES)
         else:
             passes = len(first.outputs)
+            if first.op_type in ops.MATRIX_PRODUCTS:
+                weights = math.prod(_shape(first.inputs[1])) * ELEMENT_BYTES[precision]
         operators, name = "+".join(node.op_type for node in nodes), query.origins(first)[0]
         yield HardwareLayer(self._index, operators, precision, unit, work, results, dram, weights, passes * batch, name)
 
@@ -163,21 +204,15 @@ class _Part:
         element = ELEMENT_BYTES[self._precisions[concat]]
         if query.axis_of(concat) != 1 or any(_shape(value)[1] * element % _ATOM_BYTES for value in inputs[:-1]):
             return inputs
-        return [v for v in inputs if not v.producer() or query.made_by(v, *ops.SLICES) or not query.sole_consumer(v)]
+        return [v for v in inputs if not v.producer() or query.made_by(v, *ops.SLICES) or self._is_shared(v)]
 
-    def _reformat(self, binding: Binding) -> Iterator[HardwareLayer]:
-        """The convolution pipes neither read nor write planes."""
-        if binding.format == "dla_linear":
-            size = stored_bytes(binding.nchw, binding.precision)
-            dram = binding.layout.size + size
-            yield HardwareLayer(
-                self._index, REFORMAT, binding.precision, "copy", size, 0, dram, 0, binding.nchw[0], binding.name
-            )
+    def _is_shared(self, value: ir.Value) -> bool:
+        return value.is_graph_output() or sum(use.node not in self._absent for use in value.uses()) > 1
 
-    def _convert(self, value: ir.Value) -> Iterator[HardwareLayer]:
+    def conversion(self, value: ir.Value) -> Iterator[HardwareLayer]:
         """Only the way down to INT8 takes a pass: the units that work in FP16 can read either."""
-        wanted = [self._precisions[node] for node in value.consumers()]
-        wanted += [self._bindings[value].precision] if value.is_graph_output() else []
+        wanted = [self._precisions.get(node) for node in value.consumers()]
+        wanted += [self._bindings[value].precision] if value.is_graph_output() and value in self._bindings else []
         if self._precision_of(value) == "fp16" and "int8" in wanted:
             dram, batch, name = self._dram_bytes(value) * 3 // 2, _shape(value)[0], query.name_of(value)
             yield HardwareLayer(self._index, CONVERT, "fp16", "pointwise", self._bytes(value), 0, dram, 0, batch, name)
@@ -186,8 +221,9 @@ class _Part:
         return value in self._bindings and self._bindings[value].format == "dla_hwc4"
 
     def _precision_of(self, value: ir.Value) -> Precision:
-        producer = value.producer()
-        return self._precisions[producer] if producer else self._bindings[value].precision
+        if producer := value.producer():
+            return self._precisions.get(producer) or self._policy.of(producer)
+        return self._bindings[value].precision if value in self._bindings else self._policy.default
 
     def _bytes(self, value: ir.Value) -> int:
         if self._is_pixels(value):
@@ -197,7 +233,7 @@ class _Part:
     def _dram_bytes(self, value: ir.Value) -> int:
         """A tensor stays in SRAM if one image of it leaves room there for another."""
         size = self._bytes(value)
-        return size if value in self._bindings or 2 * size > _shape(value)[0] * self._options.sram_bytes else 0
+        return size if value in self._bindings or 2 * size > _shape(value)[0] * self._sram_bytes else 0
 
 
 def _scale_after(value: ir.Value) -> ir.Node | None:

@@ -109,8 +109,9 @@ class WorkTable:
         self._work, self._results, self.dram_bytes, self._passes = np.array(rows, float).reshape(-1, 4).T
 
     def times(self, clocks: Clocks, parameters: Parameters = FITTED) -> TimeParts:
-        rates = np.array([getattr(parameters, unit) for unit in get_args(Unit)])
-        cycles = _overlapped(self._work / rates[self._units], self._results / parameters.pointwise)
+        """Clocks and parameters may be columns of many values. Each then gives a row of times."""
+        rates = np.choose(self._units, [getattr(parameters, unit) for unit in get_args(Unit)])
+        cycles = _overlapped(self._work / rates, self._results / parameters.pointwise)
         cycles_per_ms = clocks.dla_mhz * 1e3
         bytes_per_ms = parameters.dram_gb_s * 1e6 * clocks.dram_share
         overhead = self._passes * parameters.pass_cycles / cycles_per_ms
