@@ -3,11 +3,14 @@
     export_zoo.py OUT_DIR [NAME...]        # all of MODELS, or those whose name starts with a NAME
 
 A model is SOURCE:NAME:SIZE:EXPORTER. Sources: tv (torchvision), timm, hub (timm with trained weights), yolo
-(ultralytics). Exporters: legacy (TorchScript, opset 13), dynamo. Untrained models get their batch-norm statistics from
+(ultralytics). Exporters: legacy (TorchScript, opset 13), dynamo, export (`YOLO.export` with its defaults, which writes
+metadata), nmsfree (the same with YOLO26's end-to-end head). Untrained models get their batch-norm statistics from
 photographs, so that outputs depend on inputs and a comparison of outputs means something.
 """
 
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +29,16 @@ MODELS = (
     "tv:squeezenet1_1:224:dynamo",
     "tv:shufflenet_v2_x1_0:224:legacy",
     "tv:alexnet:224:legacy",
+    "timm:fasternet_t0:224:legacy",
     "tv:fcn_resnet50:512:legacy",
     "tv:lraspp_mobilenet_v3_large:512:dynamo",
     "yolo:yolov5n:640:legacy",
     "yolo:yolov8n:640:legacy",
     "yolo:yolo11n:640:legacy",
+    "yolo:yolo26n:640:export",
+    "yolo:yolo26n:640:nmsfree",
+    "yolo:yolov8n-seg:640:export",
+    "yolo:yolov8n-pose:640:export",
 )
 PHOTOS = ("astronaut", "coffee", "chelsea", "rocket")
 
@@ -80,6 +88,17 @@ def fit_batch_norm(model: torch.nn.Module, batch: torch.Tensor) -> None:
     model.eval()
 
 
+def export_by_ultralytics(name: str, model: torch.nn.Module, size: int, path: Path, *, nms_free: bool) -> None:
+    from ultralytics import YOLO
+
+    yolo = YOLO(f"{name}.yaml")
+    yolo.model.load_state_dict(model.state_dict())
+    with tempfile.TemporaryDirectory() as folder:
+        yolo.model.pt_path = f"{folder}/{name}.pt"  # The export is written beside it.
+        exported = yolo.export(format="onnx", imgsz=size, device="cpu", **({"nms": False} if nms_free else {}))
+        shutil.move(exported, path)
+
+
 def export(spec: str, out: Path) -> Path:
     source, name, size, exporter = spec.split(":")
     path = out / f"{name}.{exporter}.onnx"
@@ -89,6 +108,9 @@ def export(spec: str, out: Path) -> Path:
     model, batch = create(source, name).eval(), photos(int(size))
     if source != "hub":
         fit_batch_norm(model, batch)
+    if exporter in ("export", "nmsfree"):
+        export_by_ultralytics(name, model, int(size), path, nms_free=exporter == "nmsfree")
+        return path
     if source == "yolo":
         model.model[-1].export, model.model[-1].format = True, "onnx"
     options = {"dynamo": True, "verbose": False} if exporter == "dynamo" else {"dynamo": False, "opset_version": 13}

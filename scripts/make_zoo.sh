@@ -4,11 +4,12 @@
 set -euo pipefail
 venv=$1
 shift
-if [ ! -e "$venv/installed" ]; then
+packages="torch==2.14.1 torchvision==0.29.1 timm onnx onnxscript onnxslim onnxruntime scikit-image ultralytics"
+if ! grep -qsxF "$packages" "$venv/installed"; then
   python3 -m venv "$venv"
-  "$venv/bin/pip" install -q --no-compile torch==2.14.1 torchvision==0.29.1 timm onnx onnxscript scikit-image ultralytics
+  "$venv/bin/pip" install -q --no-compile $packages
   # Ultralytics asks for the OpenCV that needs a display's libraries.
   "$venv/bin/pip" install -q --no-deps --force-reinstall opencv-python-headless
-  touch "$venv/installed"
+  echo "$packages" >"$venv/installed"
 fi
 "$venv/bin/python" -W ignore "$(dirname "$0")/export_zoo.py" "$@"
