@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dla_toolkit.compiler.api import check as check
     from dla_toolkit.compiler.api import prepare as prepare
     from dla_toolkit.compiler.estimating import estimate as estimate
+    from dla_toolkit.data.frame import Frame as Frame
     from dla_toolkit.doctor.diagnosis import diagnose as diagnose
     from dla_toolkit.loadable.bundle import Loadable as Loadable
     from dla_toolkit.loadable.inspection import inspect_loadable as inspect_loadable
@@ -37,6 +38,7 @@ __version__ = "0.1.0"
 
 _MODULE_OF = {
     "Context": "runtime.context",
+    "Frame": "data.frame",
     "Loadable": "loadable.bundle",
     "Pool": "runtime.pool",
     "Preprocess": "loadable.preprocess",

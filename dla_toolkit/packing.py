@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 P = TypeVar("P")
 
+DLPACK_CUDA, DLPACK_CUDA_MANAGED = 2, 13
 FLOAT_TYPES = ("float16", "float32", "float64")
 _REAL_TYPES = frozenset((*FLOAT_TYPES, "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64"))
 _PACKABLE = frozenset(map(np.dtype, FLOAT_TYPES))
@@ -115,6 +116,16 @@ def as_array(array: ArrayLike, what: str) -> NDArray[Any]:
         return np.asarray(array)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{what} cannot be read as an array: {error}") from error
+
+
+def is_gpu_array(array: Any) -> bool:
+    if type(array) is np.ndarray:
+        return False
+    if isinstance(is_cuda := getattr(array, "is_cuda", None), bool):  # PyTorch's protocols are slow, and may refuse.
+        return is_cuda
+    if hasattr(array, "__dlpack_device__"):
+        return array.__dlpack_device__()[0] in (DLPACK_CUDA, DLPACK_CUDA_MANAGED)
+    return hasattr(array, "__cuda_array_interface__")
 
 
 @cache

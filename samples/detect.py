@@ -20,8 +20,9 @@ from PIL import ExifTags, Image, ImageDraw
 import dla_toolkit
 from dla_toolkit._util import files
 from dla_toolkit._util.text import printable, shape_text
-from dla_toolkit.data.images import ImageShape, Placement, load_image, open_picture
+from dla_toolkit.data.images import ImageShape, load_image, open_picture
 from dla_toolkit.errors import InputError
+from dla_toolkit.loadable.placement import Placement
 
 STRIDES = ((8, 16, 32), (16, 32), (4, 8, 16, 32), (8, 16, 32, 64))
 ANCHORS_PER_CELL = 3

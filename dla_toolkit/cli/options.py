@@ -15,7 +15,7 @@ _UNIT_SHIFT = {"": 0, "k": 10, "m": 20, "g": 30}
 if TYPE_CHECKING:
     from dla_toolkit.loadable.preprocess import Preprocess
 
-_PREPROCESS_OPTIONS = ("preprocess", "resize", "mean", "std", "channels", "crop_fraction", "white_level")
+_PREPROCESS_OPTIONS = ("preprocess", "resize", "mean", "std", "channels", "crop_fraction", "white_level", "antialias")
 
 
 def parse_size(text: str) -> int:
@@ -85,8 +85,11 @@ int8_options = option_group(
     flag("--fuse-conv-add", "Ask the DLA compiler to fuse a Conv into the Add after it. Unconfirmed on a board."),
 )
 preprocess_options = option_group(
-    click.option("--preprocess", type=click.Choice(["imagenet", "yolo"]), help="How pictures become the input."),
-    click.option("--resize", type=click.Choice(["stretch", "crop", "letterbox"])),
+    click.option(
+        "--preprocess", type=click.Choice(["imagenet", "yolo", "yolox", "raw"]), help="How pictures become the input."
+    ),
+    click.option("--resize", type=click.Choice(["stretch", "crop", "letterbox", "letterbox-top-left"])),
+    click.option("--antialias/--no-antialias", default=None, help="Shrink as Pillow does, or as OpenCV does."),
     click.option("--mean", metavar="M[,M,M]", help="Subtracted from pixels / 255."),
     click.option("--std", metavar="S[,S,S]", help="Then divides them."),
     click.option("--channels", type=click.Choice(["rgb", "bgr"]), help="The model's channel order."),
@@ -94,7 +97,9 @@ preprocess_options = option_group(
     click.option("--white-level", type=float, metavar="N", help="White in deep picture files: 4095 for 12 bits."),
 )
 image_option = click.option(
-    "--image-input", type=click.Choice(["rgb", "bgr", "rgba", "grey"]), help="Make submit take uint8 HWC frames."
+    "--image-input",
+    type=click.Choice(["rgb", "bgr", "rgba", "bgra", "grey"]),
+    help="Make submit take uint8 HWC frames.",
 )
 model_options = option_group(
     precision_option, shape_options, fitting_options, int8_options, preprocess_options, image_option

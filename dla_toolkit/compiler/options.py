@@ -71,6 +71,7 @@ class ModelKeywords(TypedDict, total=False):
     channels: Literal["rgb", "bgr"] | None
     crop_fraction: float | None
     white_level: float | None
+    antialias: bool | None
     image_input: FrameKind | None
 
 
@@ -110,6 +111,7 @@ class ModelOptions:
     channels: Literal["rgb", "bgr"] | None = None
     crop_fraction: float | None = None
     white_level: float | None = None
+    antialias: bool | None = None
     image_input: FrameKind | None = None
 
     @classmethod
@@ -316,6 +318,7 @@ _KINDS: dict[str, Any] = {
     "shape": dict[str, tuple[int, ...]],
     "outputs": tuple[str, ...],
     **dict.fromkeys(["crop_fraction", "white_level"], float),
+    "antialias": bool,
     "min_sqnr": Decibels,
     "image_input": FrameKind,
 }

@@ -13,6 +13,7 @@ from dla_toolkit._util.options import option
 from dla_toolkit._util.text import shape_text
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import Tensor
+from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import FRAME_CHANNELS, FrameKind, Preprocess
 from dla_toolkit.types import Array
 
@@ -56,29 +57,6 @@ class ImageShape:
         return _KIND_BY_CHANNELS[self.channels]
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Where a picture lands in the model's input: `input_x = picture_x * scale_x + offset_x`, and likewise y."""
-
-    scale_x: float
-    scale_y: float
-    offset_x: float
-    offset_y: float
-
-    @classmethod
-    def of(cls, preprocess: Preprocess, picture_size: tuple[int, int], input_size: tuple[int, int]) -> "Placement":
-        """Sizes are (width, height)."""
-        (width, height), (input_width, input_height) = picture_size, input_size
-        scales = input_width / width, input_height / height
-        if preprocess.resize == "stretch":
-            return cls(*scales, 0, 0)
-        if preprocess.resize == "crop":
-            scale = max(scales) / preprocess.crop_fraction
-            return cls(scale, scale, (input_width - width * scale) / 2, (input_height - height * scale) / 2)
-        across, down = (max(1, round(side * min(scales))) for side in picture_size)
-        return cls(across / width, down / height, (input_width - across) // 2, (input_height - down) // 2)
-
-
 def picture_reader(white_level: float | None, data_set: Sequence[Path]) -> "PictureReader":
     from dla_toolkit.data.picture_files import PictureReader
 
@@ -99,7 +77,7 @@ def to_frame(picture: "Image.Image", preprocess: Preprocess, size: tuple[int, in
 
     picture = picture.convert(_MODE[kind])
     at = Placement.of(preprocess, picture.size, size)
-    if preprocess.resize == "letterbox":
+    if preprocess.resize.startswith("letterbox"):
         fitted = round(picture.width * at.scale_x), round(picture.height * at.scale_y)
         canvas = Image.new("L", size, LETTERBOX_GREY).convert(picture.mode)
         canvas.paste(picture.resize(fitted, Image.Resampling.BILINEAR), (int(at.offset_x), int(at.offset_y)))
@@ -174,7 +152,7 @@ def _as_entry(picture: "Image.Image", tensor: Tensor, preprocess: Preprocess) ->
     frame = to_frame(picture, preprocess, (shape.width, shape.height), shape.frame_kind)
     if tensor.dtype != "uint8":
         return normalize(frame, shape.frame_kind, preprocess, shape)
-    if preprocess.mean != (0,) or preprocess.std != (1,):
+    if (preprocess.mean, preprocess.std) != ((0,), (1,)) and not preprocess.keeps_levels:
         raise InputError(f"Input {tensor.name!r} takes raw uint8 pixels, so a mean and std cannot apply. Drop them.")
     pixels = frame[..., list(preprocess.normalization(shape.frame_kind, shape.channels).source_channel)]
     return np.ascontiguousarray(pixels if shape.channels_last else np.moveaxis(pixels, -1, -3))

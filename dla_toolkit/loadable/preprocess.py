@@ -10,10 +10,10 @@ from dla_toolkit._util.options import option_name
 from dla_toolkit._util.values import check_choice, checked
 from dla_toolkit.errors import InputError
 
-Resize = Literal["stretch", "crop", "letterbox"]
-FrameKind = Literal["rgb", "bgr", "rgba", "grey"]
+Resize = Literal["stretch", "crop", "letterbox", "letterbox-top-left"]
+FrameKind = Literal["rgb", "bgr", "rgba", "bgra", "grey"]
 
-FRAME_CHANNELS: dict[FrameKind, int] = {"rgb": 3, "bgr": 3, "rgba": 4, "grey": 1}
+FRAME_CHANNELS: dict[FrameKind, int] = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "grey": 1}
 
 _LEAST_STD = 1e-9
 _MOST_MEAN_OR_STD = 10.0
@@ -31,7 +31,8 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     """`mean` and `std` apply to pixels / 255, in the model's channel order, which is `channels`.
 
     `crop` keeps the middle `crop_fraction` of the largest region that has the input's proportions. `white_level`
-    is the value of white in picture files of more than 8 bits that do not state it.
+    is the value of white in picture files of more than 8 bits that do not state it. With `antialias`, shrinking
+    averages all the pixels, as Pillow's bilinear filter does; without, it takes two along each axis, as OpenCV's does.
     """
 
     resize: Resize = "stretch"
@@ -40,6 +41,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     channels: Literal["rgb", "bgr"] = "rgb"
     crop_fraction: float = 1.0
     white_level: float | None = None
+    antialias: bool = True
 
     @classmethod
     def of(cls, spec: Any) -> "Preprocess":
@@ -53,6 +55,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     def __post_init__(self) -> None:
         check_choice("resize", self.resize, get_args(Resize))
         check_choice("channels", self.channels, ("rgb", "bgr"))
+        checked("antialias", self.antialias, bool)
         for name in ("mean", "std"):
             msgspec.structs.force_setattr(self, name, _floats(name, getattr(self, name)))
         if not all(map(math.isfinite, self.mean + self.std)) or min(self.std, default=0) < _LEAST_STD or not self.mean:
@@ -71,6 +74,15 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
             message = f"{option_name('white_level')} must be a positive number; got {self.white_level}."
             raise InputError(message, option="white_level")
 
+    @property
+    def is_centred(self) -> bool:
+        return self.resize != "letterbox-top-left"
+
+    @property
+    def keeps_levels(self) -> bool:
+        """Whether the model takes the pixels' own levels, from 0 to 255."""
+        return not any(self.mean) and bool(np.allclose(self.std, 1 / 255, rtol=1e-3))
+
     def with_channels(self, channels: Literal["rgb", "bgr"]) -> "Preprocess":
         """For a model with that channel order, each colour keeping its own mean and std."""
         if channels == self.channels:
@@ -84,7 +96,8 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         )
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
         white = f", white level {self.white_level:g}" if self.white_level else ""
-        return f"resize {resize}{white}, channels {self.channels}, (pixel / 255 - {mean}) / {std}"
+        taps = "" if self.antialias else ", no antialiasing"
+        return f"resize {resize}{taps}{white}, channels {self.channels}, (pixel / 255 - {mean}) / {std}"
 
     def normalization(self, frame: FrameKind, model_channels: int) -> Normalization:
         """How uint8 frames of a kind feed a model with that many channels."""
@@ -116,5 +129,7 @@ def _floats(name: str, value: Any) -> tuple[float, ...]:
 
 PRESETS = {
     "imagenet": Preprocess(resize="crop", crop_fraction=0.875, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
-    "yolo": Preprocess(resize="letterbox"),
+    "yolo": Preprocess(resize="letterbox", antialias=False),
+    "yolox": Preprocess(resize="letterbox-top-left", antialias=False, channels="bgr", std=(1 / 255,)),
+    "raw": Preprocess(antialias=False, std=(1 / 255,)),
 }

@@ -12,6 +12,7 @@ from dla_toolkit._util.text import device_text
 from dla_toolkit.errors import InputError, RingFullError
 from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.loadable.descriptor import unnamed_inputs_error
+from dla_toolkit.packing import is_gpu_array
 from dla_toolkit.runtime import driver
 from dla_toolkit.runtime.arrays import (
     SubmitInput,
@@ -232,7 +233,7 @@ class Context:
         finally:
             release(task)
         targets = None if out is None else out_in_order(self.outputs, out)
-        if stream is not None or _any_on_gpu(arrays):
+        if stream is not None or any(map(is_gpu_array, arrays)):
             if policy.newest:
                 raise InputError("A frame in a CUDA stream cannot be dropped. Use submit_async(..., block=False).")
             return (yield from self._gpu.steps(arrays, targets or (), stream, future, policy.block))
@@ -246,11 +247,3 @@ class Context:
         from dla_toolkit.runtime.gpu_submission import GpuSubmitter
 
         return GpuSubmitter(self._executor)
-
-
-def _any_on_gpu(arrays: Sequence[Any]) -> bool:
-    if all(type(array) is np.ndarray for array in arrays):
-        return False
-    from dla_toolkit.runtime.cuda.interop import is_gpu_array
-
-    return any(map(is_gpu_array, arrays))

@@ -269,8 +269,7 @@ def _takes_normalized_pixels(interface: Interface) -> bool:
     preprocess = interface.preprocess
     if not (preprocess and interface.inputs and "float" in interface.inputs[0].dtype):
         return False
-    keeps_levels = not any(preprocess.mean) and np.allclose(preprocess.std, 1 / 255, rtol=1e-3)
-    return bool(interface.image_input) or not keeps_levels
+    return bool(interface.image_input) or not preprocess.keeps_levels
 
 
 def _in_model_order(part: DlaPart, interface: Interface) -> Bindings:

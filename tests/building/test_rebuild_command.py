@@ -21,7 +21,8 @@ FRACTIONS = st.floats(0.01, 1)
 NUMBERS = FRACTIONS | st.lists(FRACTIONS, min_size=3, max_size=3).map(lambda values: np.float32(values)[:, None, None])
 PATHS = st.sampled_from(["cal", "data/my cal", "../cal", ".", "-cal"])
 SPEC = {
-    "resize": st.sampled_from(["stretch", "crop", "letterbox"]),
+    "resize": st.sampled_from(["stretch", "crop", "letterbox", "letterbox-top-left"]),
+    "antialias": st.booleans(),
     "mean": NUMBERS,
     "std": NUMBERS,
     "channels": st.sampled_from(["rgb", "bgr"]),
@@ -40,7 +41,7 @@ VALUES = {
     "outputs": st.lists(NAMES, max_size=3),
     "jetpack": st.sampled_from(["5.1.2", "6.2"]),
     "min_sqnr": st.floats(-99, 99),
-    "preprocess": st.sampled_from(["imagenet", "yolo"]) | st.builds(Preprocess, **SPEC),
+    "preprocess": st.sampled_from(["imagenet", "yolo", "yolox"]) | st.builds(Preprocess, **SPEC),
     "image_input": st.sampled_from(["rgb", "grey"]),
 }
 

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dla_toolkit import InputError, Preprocess
-from dla_toolkit.data.images import LETTERBOX_GREY, Placement, as_frames, load_image, to_frame
+from dla_toolkit.data.images import LETTERBOX_GREY, as_frames, load_image, to_frame
 from dla_toolkit.loadable.manifest import Tensor
+from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import PRESETS
 
 INPUT = Tensor(name="x", shape=(1, 3, 6, 8), dtype="float32")
@@ -17,6 +18,12 @@ GREY = PIXELS[..., 0]
 def load(tmp_path, picture, tensor=INPUT, preprocess=None, **saving):
     picture.save(tmp_path / "café 1.png", **saving)
     return load_image(tmp_path / "café 1.png", tensor, preprocess or Preprocess())
+
+
+def with_palette(pixels):
+    picture = Image.frombytes("P", pixels.shape[1::-1], bytes(range(pixels.size // 3)))
+    picture.putpalette(pixels.tobytes())
+    return picture
 
 
 def test_mean_std_and_channel_order(tmp_path):
@@ -35,7 +42,7 @@ def test_mean_std_and_channel_order(tmp_path):
         (Image.fromarray(GREY), np.dstack([GREY] * 3)),
         (Image.fromarray(GREY.astype(np.uint16) * 257), np.dstack([GREY] * 3)),
         (Image.fromarray(GREY).convert("LA"), np.dstack([GREY] * 3)),
-        (Image.fromarray(PIXELS).quantize(), PIXELS),
+        (with_palette(PIXELS), PIXELS),
         (Image.fromarray(np.dstack([PIXELS, GREY])), PIXELS),
     ],
     ids=["grey", "16-bit", "grey with alpha", "palette", "alpha"],

@@ -8,11 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from dla_toolkit.errors import DeviceError, InputError
-from dla_toolkit.packing import check_writable, type_name
+from dla_toolkit.packing import check_writable, is_gpu_array, type_name
 from dla_toolkit.runtime.cuda.driver import INVALID_VALUE, Device, api, call
 from dla_toolkit.runtime.cuda.memory import (
-    DLPACK_CUDA,
-    DLPACK_CUDA_MANAGED,
     NO_SYNCHRONIZATION,
     GpuArray,
     GpuView,
@@ -131,14 +129,6 @@ def library_of(kind: type) -> ArrayLibrary:
     if cupy and issubclass(kind, cupy.ndarray):
         return _CuPy(cupy)
     return ArrayLibrary()
-
-
-def is_gpu_array(array: object) -> bool:
-    if isinstance(library_of(type(array)), _Torch):  # type: ignore[arg-type]
-        return bool(array.is_cuda)  # type: ignore[attr-defined]
-    if hasattr(array, "__dlpack_device__"):
-        return array.__dlpack_device__()[0] in (DLPACK_CUDA, DLPACK_CUDA_MANAGED)
-    return hasattr(array, "__cuda_array_interface__")
 
 
 def _view_by_interface(array: Any) -> tuple[GpuView, int | None]:

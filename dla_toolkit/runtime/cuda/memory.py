@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dla_toolkit.errors import InputError
-from dla_toolkit.packing import as_array
+from dla_toolkit.packing import DLPACK_CUDA, as_array
 from dla_toolkit.runtime.cuda.driver import Closing, Device, Resource
 from dla_toolkit.runtime.cuda.streams import DEFAULT_TIMEOUT_S, Event, Stream, StreamLike, stream_handle
 
@@ -18,8 +18,6 @@ _PORTABLE_AND_MAPPED = 3
 _ATTACH_GLOBAL = 1
 _ATTACH_HOST = 2
 NO_SYNCHRONIZATION = -1
-DLPACK_CUDA = 2
-DLPACK_CUDA_MANAGED = 13
 
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
