@@ -9,13 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir import ops
-from dla_toolkit.compiler.ir.query import macs, size, total_macs
+from dla_toolkit.compiler.ir.query import macs, size
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.precision_policy import PrecisionPolicy
-from dla_toolkit.compiler.timing.layers import hardware_layers, layers_of
+from dla_toolkit.compiler.timing.layers import hardware_layers, layers_of, reformatting
 from dla_toolkit.compiler.timing.model import FITTED, LEAST, MOST, Clocks, HardwareLayer, Parameters, WorkTable
-from dla_toolkit.loadable.layout import Layout, Precision
+from dla_toolkit.loadable.layout import ELEMENT_BYTES, Precision
+from dla_toolkit.loadable.manifest import Binding
 from dla_toolkit.types import Array
 
 CLOCKS = Clocks(1600.0)
@@ -31,18 +32,12 @@ MOST_FP16_SHARE_TO_MEND = 0.5
 LEAST_NOISE_RATIO_TO_RESTRUCTURE = {"AveragePool": 1.0, "Sigmoid": 2.0}
 """By how much restructuring a layer must divide its quantization noise. A restructured SiLU takes more passes."""
 
-# A CPU core does about this many multiply-accumulates in the time that it packs or unpacks one value.
-_MACS_PER_PACKED_VALUE = 8
-# A further task, and the wait for it, pay off above this share of the model's work, or about 2 ms of the CPU's.
-_LEAST_SHARE = 0.01
-_ENOUGH_MACS = 20_000_000
-
-
+_CROSSING_MS = 0.15
+"""A further loadable: its task's start, the thread's waking, and one more call of ONNX Runtime."""
 # One Cortex-A78AE core, in a millisecond: two 128-bit multiply-add pipes at 2 GHz, and what it streams from memory.
 _HOST_MACS = 12e6
 _HOST_BYTES = 10e6
-_HOST_EXPONENTIALS = 0.7e6
-_EXPONENTIAL = ("Softmax", "Sigmoid", "Tanh", "LRN", "Gelu", "Erf", "Exp", "Log", "Softplus", "Elu", "Pow")
+_HOST_CURVE_VALUES = 0.7e6
 
 
 def _plausible() -> tuple[Clocks, Parameters]:
@@ -106,20 +101,26 @@ def _host_layer(node: ir.Node) -> float:
         return 0.0
     written = sum(map(size, node.outputs))
     read = written if node.op_type in (*ops.SLICES, "Gather") else sum(map(size, filter(None, node.inputs)))
-    arithmetic = written / _HOST_EXPONENTIALS if node.op_type in _EXPONENTIAL else macs(node) / _HOST_MACS
+    arithmetic = written / _HOST_CURVE_VALUES if node.op_type in ops.COSTLY_FOR_EACH_VALUE else macs(node) / _HOST_MACS
     return max(arithmetic, 4 * (read + written) / _HOST_BYTES)
 
 
-def transfer(layout: Layout) -> int:
-    """The cost of moving an I/O tensor to or from the DLA, in bytes."""
-    return layout.size
+def transfer(binding: Binding) -> float:
+    """The time that an input's or output's format costs: the CPU's for its buffer, and the DLA's to reformat it."""
+    return binding.layout.size / _HOST_BYTES + float(plausible_ms(reformatting(binding))[0])
 
 
-def offload_gain(nodes: Iterable[ir.Node], boundary: Iterable[ir.Value]) -> int:
-    """The CPU's work that running these nodes on the DLA saves, less that of packing their boundary tensors."""
-    return total_macs(nodes) - _MACS_PER_PACKED_VALUE * sum(map(size, boundary))
+def packing(values: Iterable[ir.Value], precision: Precision) -> float:
+    """The CPU's time to take these float32 tensors to or from the DLA."""
+    return sum(map(size, values)) * (4 + ELEMENT_BYTES[precision]) / _HOST_BYTES
 
 
-def is_worth_a_task(nodes: Iterable[ir.Node], model_macs: int) -> bool:
-    """Whether these nodes do enough of the model's work to be a further loadable."""
-    return total_macs(nodes) >= min(_LEAST_SHARE * model_macs, _ENOUGH_MACS)
+def offload_gain(nodes: Sequence[ir.Node], packing_ms: float, policy: PrecisionPolicy) -> Array:
+    """The time saved by running nodes of the user's graph on DLA and not on the host, as `plausible_ms` gives it."""
+    working = [node for node in nodes if node.op_type not in ops.PACKING]
+    return host(nodes) - packing_ms - plausible_ms(layers_of(working, policy))
+
+
+def is_worth_a_task(gain: Array) -> bool:
+    """Whether an `offload_gain` pays for a further loadable across the plausible parameters."""
+    return bool(gain.min() > _CROSSING_MS)

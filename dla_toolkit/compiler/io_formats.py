@@ -20,7 +20,7 @@ from dla_toolkit.compiler.plan import DlaGraph, HostGraph, Plan
 from dla_toolkit.compiler.rules import limits
 from dla_toolkit.data.images import ImageShape
 from dla_toolkit.errors import InputError
-from dla_toolkit.loadable.layout import BLOCKED_FORMAT, HWC4_CHANNELS, Format, Layout
+from dla_toolkit.loadable.layout import BLOCKED_FORMAT, HWC4_CHANNELS, Format
 from dla_toolkit.loadable.manifest import Binding
 
 log = logging.getLogger(__name__)
@@ -46,9 +46,9 @@ def set_io_precisions(plan: Plan, options: ModelOptions) -> Plan:
 
 
 def choose_formats(plan: Plan, options: ModelOptions) -> Plan:
-    """The second step, once precisions are final: dla_hwc4 where it is allowed, else the fewest bytes to move.
+    """The second step, once precisions are final: dla_hwc4 where it is allowed, else the faster of the others.
 
-    Every known INT8 build of an RGB input uses dla_hwc4, though dla_linear would be a quarter smaller.
+    dla_hwc4 needs no reformatting and lets the first convolution fill its steps, so it wins under any parameters.
     """
 
     def choose(graph: DlaGraph, binding: Binding, side: Side) -> Binding:
@@ -59,10 +59,8 @@ def choose_formats(plan: Plan, options: ModelOptions) -> Plan:
             return binding
         if not hwc4_refusal:
             return replace(binding, format="dla_hwc4")
-        # On a tie the earlier wins, since the DLA reads it with no reformatting.
-        candidates: list[Format] = [BLOCKED_FORMAT[binding.precision], "dla_linear"]
-        costs = {each: cost.transfer(Layout.of(each, binding.precision, binding.nchw)) for each in candidates}
-        return replace(binding, format=min(costs, key=costs.__getitem__))
+        formats: list[Format] = [BLOCKED_FORMAT[binding.precision], "dla_linear"]
+        return min((replace(binding, format=each) for each in formats), key=cost.transfer)
 
     return _map_bindings(plan, choose)
 

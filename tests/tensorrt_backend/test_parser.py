@@ -87,7 +87,7 @@ def test_the_tensor_inside_a_softmax_gets_its_range(monkeypatch, tmp_path, caplo
 )
 def test_an_rgb_input_is_dla_hwc4_only_where_that_is_allowed(first, expected):
     net = Tiny()
-    model = net.model(first(net, net.input(1, 3, 32, 32)))
+    model = net.model(first(net, net.input(1, 3, 128, 128)))
     assert build_loadable(model, target="virtual").manifest.parts[0].inputs[0].format == expected
     if expected != "dla_hwc4":
         with pytest.raises(InputError, match="cannot be dla_hwc4"):

@@ -32,6 +32,8 @@ ARITHMETIC = (*DLA_ARITHMETIC, "Mean")
 COMPARISONS = ("Equal", "Greater", "Less")
 ELEMENTWISE = (*DLA_ARITHMETIC, *COMPARISONS)
 """All that becomes an elementwise layer of DLA's."""
+COSTLY_FOR_EACH_VALUE = ("Softmax", "Sigmoid", "Tanh", "LRN", "Gelu", "Erf", "Exp", "Log", "Softplus", "Elu", "Resize")
+"""On a CPU their arithmetic takes longer than their memory traffic, though they multiply no matrices."""
 CONTROL_FLOW = ("If", "Loop", "Scan")
 RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
 INTEGER_OPERATORS = ("QGemm", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear", "MatMulIntegerToFloat")

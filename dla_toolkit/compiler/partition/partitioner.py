@@ -107,7 +107,7 @@ class Partitioner:
             blockers += [finding for subgraph in subgraphs.values() for finding in subgraph.blockers]
             refused.update(node for subgraph in subgraphs.values() for node in subgraph.culprits)
             subgraphs = {nodes: subgraph for nodes, subgraph in subgraphs.items() if subgraph.fits}
-            partitions = assign(self._graph, refused)
+            partitions = assign(self._graph, refused, self._target.policy)
             subgraphs = {nodes: subgraphs.get(nodes) or self._try(nodes) for nodes, on_dla in partitions if on_dla}
             if all(subgraph.fits for subgraph in subgraphs.values()):
                 return self._finish([subgraphs.get(nodes, nodes) for nodes, _ in partitions], blockers)

@@ -4,6 +4,7 @@ Each node gets a level, even on DLA and odd on the host, and no lower than the l
 """
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -15,11 +16,16 @@ from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.ir.editor import USERS_NAMES
 from dla_toolkit.compiler.ir.ops import PACKING, PRODUCTS, SHRINKING, SLICE_OR_CONCAT
 from dla_toolkit.compiler.ir.query import activations, connected_components, dims, is_constant, reads, total_macs
+from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 from dla_toolkit.compiler.rules import limits
+from dla_toolkit.types import Array
 
 _STARTS_DECODING = (*PACKING, *SLICE_OR_CONCAT)
+_LEAST_SHARE = 0.01
+"""Of the multiply-accumulates, for a further loadable of a model that is too small to be judged by time."""
 
 _Levels = dict[ir.Node, int]
+_Nodes = tuple[ir.Node, ...]
 
 
 class Partition(NamedTuple):
@@ -29,18 +35,18 @@ class Partition(NamedTuple):
     on_dla: bool
 
 
-def assign(graph: ir.Graph, refused: Collection[ir.Node]) -> list[Partition]:
+def assign(graph: ir.Graph, refused: Collection[ir.Node], policy: PrecisionPolicy) -> list[Partition]:
     """The partitions in running order. The host gets the refused nodes, and those not worth sending to the DLA."""
     sources = {node: [source for value in reads(node) if (source := value.producer())] for node in graph}
     readers: dict[ir.Node, list[ir.Node]] = {node: [] for node in graph}
     for node in graph:
         for source in sources[node]:
             readers[source].append(node)
-    host, model_macs = set(refused), total_macs(graph)
+    host, crossings = set(refused), _Crossings(graph, policy)
     while True:
         levels = _earliest_levels(sources, host)
         _postpone(levels, readers)
-        moved = _loose_ends(levels, sources, readers) or _not_worth_crossing(levels, model_macs)
+        moved = _loose_ends(levels, sources, readers) or crossings.not_worth_it(levels)
         if not moved:
             return [Partition(tuple(nodes), level % 2 == 0) for level, nodes in sorted(_by_level(levels).items())]
         host |= moved
@@ -132,25 +138,61 @@ def boundary_of(nodes: Sequence[ir.Node]) -> tuple[list[ir.Value], list[ir.Value
     return inputs, [value for value in made if value.is_graph_output() or not members.issuperset(value.consumers())]
 
 
-def _gain(nodes: Sequence[ir.Node]) -> int:
-    return cost.offload_gain(nodes, itertools.chain(*boundary_of(nodes)))
+class _Crossings:
+    """Weighs the DLA's partitions against the host, by the cost model."""
 
+    def __init__(self, graph: ir.Graph, policy: PrecisionPolicy) -> None:
+        self._policy, self._model_macs = policy, total_macs(graph)
+        self._gain = functools.cache(self._gain_of)
 
-def _not_worth_crossing(levels: _Levels, model_macs: int) -> set[ir.Node]:
-    """The heaviest component stays in any case: a model with no loadable is not ours to run."""
-    partitions = _dla_partitions(levels)
-    found = [component for partition in partitions for component in components_of(partition)]
-    heaviest = max(found, key=lambda component: (total_macs(component), len(component)), default=[None])[0]
+    def not_worth_it(self, levels: _Levels) -> set[ir.Node]:
+        """The heaviest component stays in any case: a model with no loadable is not ours to run."""
+        partitions = [tuple(nodes) for nodes in _dla_partitions(levels)]
+        components = [tuple(component) for partition in partitions for component in components_of(partition)]
+        if not components:
+            return set()
+        heaviest = max(components, key=lambda component: (total_macs(component), len(component)))
 
-    def nodes_of(groups: Iterable[list[ir.Node]]) -> set[ir.Node]:
-        return {node for group in groups if heaviest not in group for node in group}
+        def nodes_of(groups: Iterable[_Nodes]) -> set[ir.Node]:
+            return {node for group in groups if heaviest[0] not in group for node in group}
 
-    ranked = sorted(partitions, key=lambda partition: (heaviest in partition, _gain(partition)), reverse=True)
-    return (
-        nodes_of(component for component in found if _gain(component) < 0)
-        or nodes_of(partition for partition in partitions if not cost.is_worth_a_task(partition, model_macs))
-        or nodes_of(ranked[limits.LOADABLES.high :])
-    )
+        if cost.is_worth_a_task(self._gain(heaviest)):
+            moved = (
+                nodes_of(component for component in components if self._gain(component)[0] < 0)
+                or nodes_of(partition for partition in partitions if not cost.is_worth_a_task(self._gain(partition)))
+                or self._slow_edges(levels)
+            )
+        else:  # By time the host would get all of so small a model, which is not what its user asks for.
+            moved = nodes_of(filter(self._is_light, components)) or nodes_of(
+                each for each in partitions if total_macs(each) < _LEAST_SHARE * self._model_macs
+            )
+        ranked = sorted(partitions, key=lambda each: (heaviest[0] in each, cost.host(each)), reverse=True)
+        return moved or nodes_of(ranked[limits.LOADABLES.high :])
+
+    def _is_light(self, nodes: _Nodes) -> bool:
+        return cost.host(node for node in nodes if node.op_type in PRODUCTS) < self._packing(nodes)
+
+    def _packing(self, nodes: _Nodes) -> float:
+        return cost.packing(itertools.chain(*boundary_of(nodes)), self._policy.default)
+
+    def _gain_of(self, nodes: _Nodes) -> Array:
+        return cost.offload_gain(nodes, self._packing(nodes), self._policy)
+
+    def _slow_edges(self, levels: _Levels) -> set[ir.Node]:
+        """Layers next to the host that it does sooner under any parameters, such as a Softmax."""
+        found = set()
+        for node, level in levels.items():
+            if level % 2 or node.op_type in PRODUCTS:
+                continue
+            read, written = activations(node), node.outputs
+            for neighbours, outer, inner in ((node.predecessors(), read, written), (node.successors(), written, read)):
+                if neighbours and all(levels[each] % 2 for each in neighbours):
+                    # What another layer of the loadable reads has to cross in either case.
+                    freed = [v for v in outer if all(r is node or levels[r] != level for r in v.consumers())]
+                    more = cost.packing(freed, self._policy.default) - cost.packing(inner, self._policy.default)
+                    if cost.offload_gain([node], more, self._policy).max() < 0:
+                        found.add(node)
+        return found
 
 
 def cut(model: ir.Model, nodes: Sequence[ir.Node]) -> ir.Model:
