@@ -23,6 +23,7 @@ from dla_toolkit.compiler.rewrites.dla import (
     shuffles,
     slices,
 )
+from dla_toolkit.compiler.rewrites.dla.ranks import picks
 from tests.tiny import Tiny
 
 TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
@@ -554,7 +555,7 @@ def shuffle(net, x, groups):
 
 
 @case(
-    shuffles.channel_shuffle_as_gather,
+    picks.pick_channels,
     channels.select_from_gather,
     channels.gather_after_concat,
     channels.narrow_gather,

@@ -15,12 +15,14 @@ from dla_toolkit.compiler.rewrites.dla import (
     shuffles,
     slices,
 )
+from dla_toolkit.compiler.rewrites.dla.ranks import picks, space_to_batch
 from dla_toolkit.compiler.rewrites.driver import Rewrite, Rewriter, Rewritten
 from dla_toolkit.compiler.rules import Target
 
 __all__ = ["Rewritten", "rewrite_for_dla", "rewrite_for_parser"]
 
 ANY_RANK = (
+    space_to_batch.dilate,
     shuffles.merge_shuffles,
     channels.drop_no_op,
     channels.gather_as_slice,
@@ -40,7 +42,7 @@ _FOLD_SCALES = (
     elementwise.fold_into_next_conv,
 )
 _RECOGNIZE_MOVES = (
-    shuffles.channel_shuffle_as_gather,
+    picks.pick_channels,
     elementwise.constant_as_scale,
     *_FOLD_SCALES,
     shuffles.fold_into_next_conv,
@@ -96,7 +98,7 @@ _MEET_LIMITS = (
 PASSES: tuple[tuple[Rewrite, ...], ...] = (
     (shuffles.merge_shuffles,),
     _RECOGNIZE_MOVES,
-    (shuffles.channel_shuffle_as_gather, shuffles.move_by_conv),
+    (picks.pick_channels, shuffles.move_by_conv),
     _REPLACE_OPERATORS,
     _SINK_GATHERS,
     _FOLD_GATHERS,

@@ -3,10 +3,9 @@
 A chain of shuffles is one permutation, and often none at all. A layer that treats every number alike, f, commutes
 with them: f(reshape(x)) = reshape(f(x)).
 
-Flatten, SpaceToDepth, Focus and channel shuffles take each channel from one place in a block; DepthToSpace does the
-reverse. We find out, however they are spelt, by sending each number's position through the layers. Such a move is a
-convolution whose kernel and stride are the block and whose weights are one-hot, so next to a real convolution it only
-rearranges the weights.
+Flatten, SpaceToDepth and Focus take each channel from one place in a block; DepthToSpace does the
+reverse. We find out, however they are spelt, by tracing. Such a move is a convolution whose kernel and stride are the
+block and whose weights are one-hot, so next to a real convolution it only rearranges the weights.
 """
 
 import math
@@ -25,7 +24,6 @@ from dla_toolkit.compiler.ir.query import (
     made_by,
     operand,
     size,
-    slice_index,
     slice_ranges,
     sole_consumer,
     static_shape,
@@ -40,6 +38,7 @@ from dla_toolkit.compiler.rewrites.builders import (
     window_attributes,
     windows_of,
 )
+from dla_toolkit.compiler.rewrites.dla.tracing import mover, positions
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, require, rewrite
 from dla_toolkit.compiler.rules import judge, limits, verdict
 from dla_toolkit.types import Array, Shape
@@ -205,54 +204,18 @@ class _Move(NamedTuple):
         return [AxisWindow(side, 1 if alone else side) for side, alone in zip(self.block, single, strict=True)]
 
 
-def _mover(value: ir.Value, *op_types: str) -> ir.Node | None:
-    node = made_by(value, *op_types)
-    usable = node is not None and is_plain(node) and (node.op_type == "Concat" or has_fixed_parameters(node))
-    return node if usable else None
-
-
 def _sources(value: ir.Value) -> Iterator[ir.Value]:
     """The images that the value may be a rearrangement of, nearest first."""
-    while node := _mover(value, *PERMUTATIONS, "Concat"):
+    while node := mover(value, *PERMUTATIONS, "Concat"):
         value = operand(node)
         if node.op_type == "Concat":
-            if not (cut := _mover(value, "Slice")) or all(kept.step == 1 for kept in slice_ranges(cut)):
+            if not (cut := mover(value, "Slice")) or all(kept.step == 1 for kept in slice_ranges(cut)):
                 return
-            while cut := _mover(value, "Slice"):
+            while cut := mover(value, "Slice"):
                 value = operand(cut)
                 yield value
         elif is_image(value):
             yield value
-
-
-def _positions(value: ir.Value, source: ir.Value) -> Array | None:
-    """For each number of the value, its flat position in the source."""
-    if value is source:
-        return np.arange(size(source), dtype=np.int32).reshape(dims(source))
-    node = _mover(value, *PERMUTATIONS, "Concat", "Slice")
-    if node is None:
-        return None
-    parts = [_positions(part, source) for part in filter(None, node.inputs[: None if node.op_type == "Concat" else 1])]
-    found = [part for part in parts if part is not None]
-    return _moved(node, found) if len(found) == len(parts) else None
-
-
-def _moved(node: ir.Node, parts: list[Array]) -> Array:
-    x, shape = parts[0], dims(node.outputs[0])
-    if node.op_type == "Concat":
-        return np.concatenate(parts, axis_of(node))
-    if node.op_type == "Slice":
-        return x[slice_index(node)]
-    if node.op_type in RESHAPES:
-        return x.reshape(shape)
-    if node.op_type == "Transpose":
-        return x.transpose(permutation(node))
-    side, (n, c, h, w) = attribute(node, "blocksize"), x.shape
-    if node.op_type == "SpaceToDepth":
-        return x.reshape(n, c, h // side, side, w // side, side).transpose(0, 3, 5, 1, 2, 4).reshape(shape)
-    if attribute(node, "mode") == "DCR":
-        return x.reshape(n, side, side, -1, h, w).transpose(0, 3, 4, 1, 5, 2).reshape(shape)
-    return x.reshape(n, -1, side, side, h, w).transpose(0, 1, 4, 2, 5, 3).reshape(shape)
 
 
 def _in_blocks(wide: Array, deep: Shape) -> Array:
@@ -270,7 +233,7 @@ def _move_to(value: ir.Value) -> _Move | None:
             continue
         if wide[0] != deep[0] or wide[2] % deep[2] or wide[3] % deep[3]:
             continue
-        if (actual := _positions(value, source)) is None:
+        if (actual := positions(value, [source])) is None:
             continue
         in_source = np.arange(actual.size, dtype=np.int32).reshape(dims(source))
         blocks, channels = (_in_blocks(in_source, deep), actual) if deepens else (_in_blocks(actual, deep), in_source)
@@ -286,15 +249,6 @@ def _is_part_of_longer_move(value: ir.Value) -> bool:
         reader.op_type in SHUFFLES and (_move_to(reader.outputs[0]) or _is_part_of_longer_move(reader.outputs[0]))
         for reader in value.consumers()
     )
-
-
-@rewrite("recognize it as a reordering of channels", *SHUFFLES)
-def channel_shuffle_as_gather(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    result = node.outputs[0]
-    if not any(dims(source) == dims(result) for source in _sources(result)):
-        return None
-    move = _move_to(result)
-    return rewriter.add("Gather", move.source, move.places, axis=1) if move and move.block == (1, 1) else None
 
 
 def _blocked(weights: Array, move: _Move) -> Array:

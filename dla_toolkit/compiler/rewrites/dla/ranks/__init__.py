@@ -1,0 +1,1 @@
+"""Rewrites of tensors that DLA cannot hold, for their rank, their batch or their size."""

@@ -1,0 +1,72 @@
+"""Tracing: what a chain of layers that only move numbers does, found by sending each number's position through it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from dla_toolkit.compiler.ir.editor import permutation
+from dla_toolkit.compiler.ir.ops import PERMUTATIONS, RESHAPES, SLICE_OR_CONCAT
+from dla_toolkit.compiler.ir.query import attribute, axis_of, dims, made_by, operand, size, slice_index
+from dla_toolkit.compiler.rewrites.builders import has_fixed_parameters, parameter
+from dla_toolkit.compiler.rewrites.driver import is_plain
+from dla_toolkit.types import Array
+
+MOVERS = (*PERMUTATIONS, *SLICE_OR_CONCAT, "Gather", "Expand", "Tile")
+"""Each number of their result is one of their inputs'."""
+
+
+def mover(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The value's producer, if it is one of these operators (default: `MOVERS`) and can be traced."""
+    node = made_by(value, *(op_types or MOVERS))
+    usable = node is not None and is_plain(node) and (node.op_type == "Concat" or has_fixed_parameters(node))
+    return node if usable else None
+
+
+def moved_inputs(node: ir.Node) -> list[ir.Value]:
+    return list(filter(None, node.inputs)) if node.op_type == "Concat" else [operand(node)]
+
+
+def positions(value: ir.Value, sources: Sequence[ir.Value]) -> Array | None:
+    """For each number of the value, its place among the sources', flattened one after another. None if it has none."""
+    known, start = {}, 0
+    for source in sources:
+        known[source] = np.arange(start, start + size(source), dtype=np.int32).reshape(dims(source))
+        start += size(source)
+    waiting = [value]
+    while value not in known:
+        if (node := mover(waiting[-1])) is None:
+            return None
+        if unknown := [part for part in moved_inputs(node) if part not in known]:
+            waiting.append(unknown[0])
+        else:
+            result = waiting.pop()
+            known[result] = _moved(node, result, [known[part] for part in moved_inputs(node)])
+    return known[value]
+
+
+def _moved(node: ir.Node, result: ir.Value, parts: list[Array]) -> Array:
+    x, shape = parts[0], dims(result)
+    if node.op_type == "Concat":
+        return np.concatenate(parts, axis_of(node))
+    if node.op_type == "Slice":
+        return x[slice_index(node)]
+    if node.op_type == "Split":
+        ends = np.cumsum([dims(part)[axis_of(node)] for part in node.outputs])
+        return np.split(x, ends, axis_of(node))[node.outputs.index(result)]
+    if node.op_type == "Gather":
+        return x.take(parameter(node, 1), axis_of(node))
+    if node.op_type == "Expand":
+        return np.broadcast_to(x, shape)
+    if node.op_type == "Tile":
+        return np.tile(x, parameter(node, 1))
+    if node.op_type in RESHAPES:
+        return x.reshape(shape)
+    if node.op_type == "Transpose":
+        return x.transpose(permutation(node))
+    side, (n, c, h, w) = attribute(node, "blocksize"), x.shape
+    if node.op_type == "SpaceToDepth":
+        return x.reshape(n, c, h // side, side, w // side, side).transpose(0, 3, 5, 1, 2, 4).reshape(shape)
+    if attribute(node, "mode") == "DCR":
+        return x.reshape(n, side, side, -1, h, w).transpose(0, 3, 4, 1, 5, 2).reshape(shape)
+    return x.reshape(n, -1, side, side, h, w).transpose(0, 1, 4, 2, 5, 3).reshape(shape)
