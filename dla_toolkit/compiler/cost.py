@@ -32,7 +32,7 @@ MOST_FP16_SHARE_TO_MEND = 0.5
 LEAST_NOISE_RATIO_TO_RESTRUCTURE = {"AveragePool": 1.0, "Sigmoid": 2.0}
 """By how much restructuring a layer must divide its quantization noise. A restructured SiLU takes more passes."""
 
-_CROSSING_MS = 0.15
+CROSSING_MS = 0.15
 """A further loadable: its task's start, the thread's waking, and one more call of ONNX Runtime."""
 # One Cortex-A78AE core, in a millisecond: two 128-bit multiply-add pipes at 2 GHz, and what it streams from memory.
 _HOST_MACS = 12e6
@@ -115,12 +115,7 @@ def packing(values: Iterable[ir.Value], precision: Precision) -> float:
     return sum(map(size, values)) * (4 + ELEMENT_BYTES[precision]) / _HOST_BYTES
 
 
-def offload_gain(nodes: Sequence[ir.Node], packing_ms: float, policy: PrecisionPolicy) -> Array:
-    """The time saved by running nodes of the user's graph on DLA and not on the host, as `plausible_ms` gives it."""
+def offload_gain(nodes: Sequence[ir.Node], packing_ms: float, policy: PrecisionPolicy) -> float:
+    """The most time that the DLA plausibly saves on nodes of the user's graph. Below 0, the host surely wins."""
     working = [node for node in nodes if node.op_type not in ops.PACKING]
-    return host(nodes) - packing_ms - plausible_ms(layers_of(working, policy))
-
-
-def is_worth_a_task(gain: Array) -> bool:
-    """Whether an `offload_gain` pays for a further loadable across the plausible parameters."""
-    return bool(gain.min() > _CROSSING_MS)
+    return host(nodes) - packing_ms - float(plausible_ms(layers_of(working, policy)).min())

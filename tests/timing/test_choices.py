@@ -61,7 +61,7 @@ def test_an_output_is_planar_only_where_that_pays_for_its_reformatting(channels,
     assert build_loadable(model, target="virtual").manifest.parts[0].outputs[0].format == expected
 
 
-@pytest.mark.parametrize(("side", "expected"), [(64, "DHD"), (8, "DH")])
+@pytest.mark.parametrize(("side", "expected"), [(64, "DHD"), (6, "DH")])
 def test_a_further_loadable_must_save_more_than_its_crossing(side, expected):
     """At either size, it has far more than a hundredth of the work."""
     net, x = start(16)

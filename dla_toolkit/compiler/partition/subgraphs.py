@@ -18,7 +18,6 @@ from dla_toolkit.compiler.ir.ops import PACKING, PRODUCTS, SHRINKING, SLICE_OR_C
 from dla_toolkit.compiler.ir.query import activations, connected_components, dims, is_constant, reads, total_macs
 from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 from dla_toolkit.compiler.rules import limits
-from dla_toolkit.types import Array
 
 _STARTS_DECODING = (*PACKING, *SLICE_OR_CONCAT)
 _LEAST_SHARE = 0.01
@@ -156,11 +155,11 @@ class _Crossings:
         def nodes_of(groups: Iterable[_Nodes]) -> set[ir.Node]:
             return {node for group in groups if heaviest[0] not in group for node in group}
 
-        if cost.is_worth_a_task(self._gain(heaviest)):
+        if self._gain(heaviest) > cost.CROSSING_MS:
             moved = (
-                nodes_of(component for component in components if self._gain(component)[0] < 0)
-                or nodes_of(partition for partition in partitions if not cost.is_worth_a_task(self._gain(partition)))
-                or self._slow_edges(levels)
+                self._slow_edges(levels)
+                or nodes_of(component for component in components if self._gain(component) < 0)
+                or nodes_of(partition for partition in partitions if self._gain(partition) < cost.CROSSING_MS)
             )
         else:  # By time the host would get all of so small a model, which is not what its user asks for.
             moved = nodes_of(filter(self._is_light, components)) or nodes_of(
@@ -175,7 +174,7 @@ class _Crossings:
     def _packing(self, nodes: _Nodes) -> float:
         return cost.packing(itertools.chain(*boundary_of(nodes)), self._policy.default)
 
-    def _gain_of(self, nodes: _Nodes) -> Array:
+    def _gain_of(self, nodes: _Nodes) -> float:
         return cost.offload_gain(nodes, self._packing(nodes), self._policy)
 
     def _slow_edges(self, levels: _Levels) -> set[ir.Node]:
@@ -190,7 +189,7 @@ class _Crossings:
                     # What another layer of the loadable reads has to cross in either case.
                     freed = [v for v in outer if all(r is node or levels[r] != level for r in v.consumers())]
                     more = cost.packing(freed, self._policy.default) - cost.packing(inner, self._policy.default)
-                    if cost.offload_gain([node], more, self._policy).max() < 0:
+                    if cost.offload_gain([node], more, self._policy) < 0:
                         found.add(node)
         return found
 
