@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dla_toolkit.compiler.estimating import estimate as estimate
     from dla_toolkit.data.frame import Frame as Frame
     from dla_toolkit.doctor.diagnosis import diagnose as diagnose
+    from dla_toolkit.inference_session import InferenceSession as InferenceSession
     from dla_toolkit.loadable.bundle import Loadable as Loadable
     from dla_toolkit.loadable.inspection import inspect_loadable as inspect_loadable
     from dla_toolkit.loadable.preprocess import Preprocess as Preprocess
@@ -39,6 +40,7 @@ __version__ = "0.1.0"
 _MODULE_OF = {
     "Context": "runtime.context",
     "Frame": "data.frame",
+    "InferenceSession": "inference_session",
     "Loadable": "loadable.bundle",
     "Pool": "runtime.pool",
     "Preprocess": "loadable.preprocess",
@@ -67,7 +69,7 @@ if not TYPE_CHECKING:  # Type checkers take the imports above for the public nam
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("cuda", "virtual"):
+    if name in ("cuda", "ultralytics", "virtual"):
         return import_module(f"{__name__}.{name}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,7 +14,7 @@ from dla_toolkit.remote.client import Remote, RemoteSource, connect
 
 def measure_on(remote: RemoteSource, loadable: Loadable, inputs: Any, settings: Settings) -> Benchmark:
     bare, settings = _to_send(loadable, settings)
-    data = data_to_send(inputs)
+    data = data_to_send(inputs, loadable)
     with connect(remote) as connection:
         return dataclasses.replace(connection.call("Timing", _measure, bare, data, settings), loadable=loadable)
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from pathlib import Path
+from typing import Any
 
 from typing_extensions import Unpack
 
@@ -13,6 +14,7 @@ from dla_toolkit.compiler.backends.base import Backend
 from dla_toolkit.compiler.backends.tensorrt import BuilderError
 from dla_toolkit.compiler.estimating import foreseen_layers
 from dla_toolkit.compiler.frontend import ModelSource
+from dla_toolkit.compiler.frontend.pytorch import TorchModel, from_pytorch
 from dla_toolkit.compiler.options import ModelKeywords, ModelOptions
 from dla_toolkit.compiler.pipeline import Compilation
 from dla_toolkit.compiler.report import CheckReport, with_our_remedies
@@ -27,15 +29,22 @@ from dla_toolkit.loadable.bundle import Loadable
 log = logging.getLogger(__name__)
 
 
-def check(model: ModelSource, *, as_is: bool = False, **options: Unpack[ModelKeywords]) -> CheckReport:
+def check(
+    model: ModelSource | TorchModel,
+    *,
+    example_inputs: Any = None,
+    as_is: bool = False,
+    **options: Unpack[ModelKeywords],
+) -> CheckReport:
     """Predict whether `model` fits DLA: after our rewrites, or `as_is`. Needs no board and no calibration data.
 
-    `model` is an ONNX file, its bytes, or a model in memory.
+    `model` is an ONNX file, its bytes, a model in memory, or a PyTorch model with its `example_inputs`.
     """
     if model is None:
         raise InputError("check needs a model: an ONNX file, its bytes, or a model in memory.")
+    source, options = from_pytorch(model, example_inputs, options)
     judged = dataclasses.replace(ModelOptions.from_keywords(options), no_check=False)
-    job = pipeline.run(Compilation(model, judged, as_is), until=pipeline.judge)
+    job = pipeline.run(Compilation(source, judged, as_is), until=pipeline.judge)
     findings, time = job.report.findings, None
     if job.report and not as_is:
         with contextlib.suppress(InputError):  # Precisions that a build would refuse have no time.
@@ -47,10 +56,17 @@ def check(model: ModelSource, *, as_is: bool = False, **options: Unpack[ModelKey
     return dataclasses.replace(job.report, as_is=as_is, findings=findings, time=time)
 
 
-def prepare(model: ModelSource | None, output: files.StrPath, **options: Unpack[ModelKeywords]) -> Path:
+def prepare(
+    model: ModelSource | TorchModel | None,
+    output: files.StrPath,
+    *,
+    example_inputs: Any = None,
+    **options: Unpack[ModelKeywords],
+) -> Path:
     """Rewrite, split and quantize `model` into the folder `output`, which `build_loadable` takes with no options."""
     folder = files.as_path(output, "folder")
-    job = Compilation(model, ModelOptions.from_keywords(options))
+    source, options = from_pytorch(model, example_inputs, options)
+    job = Compilation(source, ModelOptions.from_keywords(options))
     prepared.check_destination(folder, [model, job.options.calibration_data, job.options.calibration_cache])
     ready = pipeline.run(job, until=pipeline.store_examples).prepared
     prepared.save(ready, folder)

@@ -1,6 +1,7 @@
 """`estimate`: the time of a model, a prepared folder or a loadable, with no board and no calibration data."""
 
 from pathlib import Path
+from typing import Any
 
 from typing_extensions import Unpack
 
@@ -8,6 +9,7 @@ from dla_toolkit._util import files
 from dla_toolkit._util.options import option_name
 from dla_toolkit.compiler import io_formats, pipeline, prepared
 from dla_toolkit.compiler.frontend import ModelSource
+from dla_toolkit.compiler.frontend.pytorch import TorchModel, from_pytorch
 from dla_toolkit.compiler.ir.serialization import serialize
 from dla_toolkit.compiler.options import ModelKeywords, ModelOptions
 from dla_toolkit.compiler.plan import HostGraph, Plan
@@ -23,8 +25,9 @@ from dla_toolkit.loadable.manifest import HostPart
 
 
 def estimate(
-    model: ModelSource | Loadable,
+    model: ModelSource | TorchModel | Loadable,
     *,
+    example_inputs: Any = None,
     module: str | None = None,
     power_mode: str | None = None,
     clock_mhz: float | None = None,
@@ -33,20 +36,21 @@ def estimate(
 ) -> Estimate:
     """Estimate how long `model` takes on a DLA core, and which layers take it. Nothing runs on a DLA.
 
-    `model` is an ONNX file or model, a folder from `prepare`, or a loadable. `parameters` is the file that a board's
-    timing probes wrote.
+    `model` is an ONNX file or model, a PyTorch model with its `example_inputs`, a folder from `prepare`, or a loadable.
+    `parameters` is the file that a board's timing probes wrote.
     """
     if model is None:
         raise InputError("estimate needs an ONNX model, a prepared folder or a loadable.")
     hardware = choose_hardware(module, power_mode, clock_mhz, parameters)
-    if files.is_path(model):
-        model = files.as_path(model, "model")
-    if isinstance(model, Loadable) or (isinstance(model, Path) and _is_built(model)):
-        return _of_loadable(Loadable.open(model), hardware, options)
-    if isinstance(model, Path) and model.is_dir():
-        ready = prepared.load(model, options)
+    source, options = from_pytorch(model, example_inputs, options)
+    if files.is_path(source):
+        source = files.as_path(source, "model")
+    if isinstance(source, Loadable) or (isinstance(source, Path) and _is_built(source)):
+        return _of_loadable(Loadable.open(source), hardware, options)
+    if isinstance(source, Path) and source.is_dir():
+        ready = prepared.load(source, options)
         return _of_plan(ready.plan, hardware_layers(ready.plan, ready.options), hardware)
-    job = pipeline.run(pipeline.Compilation(model, ModelOptions.from_keywords(options)), until=pipeline.judge)
+    job = pipeline.run(pipeline.Compilation(source, ModelOptions.from_keywords(options)), until=pipeline.judge)
     layers = foreseen_layers(job) if job.report or job.options.no_check else []
     pipeline.assemble(job)
     return _of_plan(job.float_plan, layers, hardware)

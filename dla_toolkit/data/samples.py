@@ -10,7 +10,7 @@ import numpy as np
 from dla_toolkit._util import files
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text, shape_text
-from dla_toolkit.data import arrays, images
+from dla_toolkit.data import arrays, batches, images
 from dla_toolkit.data.arrays import StoredArray
 from dla_toolkit.data.pixel_range import PixelRangeCheck
 from dla_toolkit.errors import InputError
@@ -33,7 +33,8 @@ class Samples:
     """Feeds by input name, in the model's shapes and types. Iterable again, unless its source is an iterator.
 
     The source is a file, a folder, an array, a dict of arrays, or an iterable of those or of tuples in input order.
-    Entries are regrouped into the model's batches, and a last short batch is filled by repeating its entries.
+    PyTorch's batches may hold labels too. Entries are regrouped into the model's batches, and a last short batch is
+    filled by repeating its entries.
 
     `names` has one name for each entry that the latest iteration has read so far: its file (`cal/a.png`), with its
     place if the file holds several (`cal/b.npy[3]`), or `sample 3` for data in memory. Filling adds no names.
@@ -45,7 +46,7 @@ class Samples:
     def __init__(self, source: Any, interface: Interface, *, checked: bool = True, by_name: bool = False) -> None:
         self._interface, self._checked, self._by_name = interface, checked, by_name
         self.batch = _batch_size(interface)
-        self._items = _items(source, len(interface.inputs))
+        self._items = _items(source if by_name else batches.inputs_only(source, interface), len(interface.inputs))
         self.names: list[str] = []
         self._reader: PictureReader | None = None
 

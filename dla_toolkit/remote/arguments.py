@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dla_toolkit._util import files
+from dla_toolkit.data import batches
 from dla_toolkit.data.samples import folder_files
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import FOLDER_EXAMPLES, FOLDER_PLAN, FOLDER_RECIPES, Loadable, LoadableSource
@@ -34,12 +35,17 @@ def scales_to_send(scales: Any) -> Any:
     return read_cache(scales) if files.is_path(scales) else scales
 
 
-def data_to_send(data: Any) -> Any:
-    """Any form of data, for `received_data`. A folder or a stream goes item by item, and only as far as it is read."""
+def data_to_send(data: Any, loadable: Loadable | None = None) -> Any:
+    """Any form of data, for `received_data`. A folder or a stream goes item by item, and only as far as it is read.
+
+    Of PyTorch's batches, only the inputs of `loadable` go.
+    """
     if data is None:
         return None
     if files.is_path(data) and files.as_path(data, "data").is_dir():
         return _Items(folder_files(Path(data)))
+    if loadable and loadable.manifest:
+        data = batches.inputs_only(data, loadable.manifest.interface)
     is_whole = files.is_path(data) or isinstance(data, Mapping | tuple | list) or hasattr(data, "__array__")
     return _item_to_send(data) if is_whole or not isinstance(data, Iterable) else _Items(data)
 

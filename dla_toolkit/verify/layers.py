@@ -13,6 +13,7 @@ from dla_toolkit._util.options import option
 from dla_toolkit._util.text import printable, shape_text
 from dla_toolkit.compiler import pipeline
 from dla_toolkit.compiler.estimating import stored_layers
+from dla_toolkit.compiler.frontend.pytorch import exported_for
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES
@@ -53,6 +54,7 @@ def explain_layers(
         raise InputError(f"The {FOLDER_RECIPES} that was written with {opened.name} is missing. Copy it too.")
     stored = RecipeFile.from_bytes(content)
     options = ModelOptions.from_stored({**stored.options, "jetpack": opened.manifest.build.jetpack}, opened.name)
+    model = exported_for(model, opened)
     plan = pipeline.run(pipeline.Compilation(model, options), until=pipeline.set_io_precisions).float_plan
     plan.interface = with_preprocess(plan.interface, preprocess)
     samples, inputs = _samples(opened, plan, data)

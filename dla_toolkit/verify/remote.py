@@ -19,9 +19,10 @@ log = logging.getLogger(__name__)
 
 def verify_on(remote: RemoteSource, loadable: LoadableSource, **keywords: Any) -> Verification:
     """`keywords` are those of `verify_loadable`."""
+    bare = arguments.loadable_to_send(loadable)
     forms: dict[str, Callable[[Any], Any]] = {
         "model": _model_to_send,
-        "data": arguments.data_to_send,
+        "data": lambda data: arguments.data_to_send(data, bare),
         "prepared": arguments.prepared_to_send,
         "scales": arguments.scales_to_send,
         "preprocess": Preprocess.of,
@@ -30,7 +31,6 @@ def verify_on(remote: RemoteSource, loadable: LoadableSource, **keywords: Any) -
     sent = {
         name: forms[name](value) if name in forms and value is not None else value for name, value in keywords.items()
     }
-    bare = arguments.loadable_to_send(loadable)
     with connect(remote) as connection:
         return connection.call("Verifying", _verify, bare, sent)
 

@@ -13,7 +13,7 @@ from dla_toolkit._util.values import Decibels, check_metric, checked
 from dla_toolkit.data.examples import Example, Examples
 from dla_toolkit.data.samples import as_submit, read_samples
 from dla_toolkit.errors import InputError
-from dla_toolkit.loadable.bundle import LoadableSource
+from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.loadable.manifest import DlaPart, Interface
 from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.runtime.context import Context
@@ -82,6 +82,11 @@ def verify_loadable(
     min_sqnr = checked("min_sqnr", min_sqnr, Decibels | None)
     if data is not None and model is None:
         raise InputError(f"Verifying on your data needs the float model to compare with. Give {option('model')}.")
+    if model is not None:
+        from dla_toolkit.compiler.frontend.pytorch import exported_for  # The stored examples need no compiler.
+
+        loadable = Loadable.open(loadable)
+        model = exported_for(model, loadable)
     if remote is not None:
         from dla_toolkit.verify.remote import verify_on
 
