@@ -7,9 +7,10 @@ BIN := $(VENV)/bin
 TOOLKIT := $(BIN)/python -m dla_toolkit
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 WITH_ZOO := DLA_TOOLKIT_ZOO=$(ZOO)
+WITH_PACKAGES := DLA_TOOLKIT_ZOO_VENV=$(CACHE)/zoo-venv
 DEMO := build/demo
 
-.PHONY: demo test lint native zoo slow oldest sanitize aarch64 install-check full benchmarks
+.PHONY: demo test lint native zoo slow integrations oldest sanitize aarch64 install-check full benchmarks
 
 demo:
 	scripts/make_venv.sh $(VENV) $(EXTRAS)
@@ -43,6 +44,12 @@ zoo:
 slow: zoo
 	scripts/make_venv.sh $(VENV) test,$(EXTRAS)
 	$(WITH_ZOO) $(PYTEST) -m "slow and not full"
+
+# The adapters, against the real packages, which the zoo's environment lends them.
+integrations: zoo
+	scripts/make_venv.sh $(VENV) test,$(EXTRAS)
+	$(CACHE)/zoo-venv/bin/pip install -q --no-compile lap rapidocr
+	$(WITH_PACKAGES) $(BIN)/python -m pytest -q -m "slow and not full" tests/integrations
 
 # Python 3.10 and NumPy 1, as on JetPack 6.
 oldest:
