@@ -1,11 +1,12 @@
 """Finds commands without importing them, and turns errors into a message and an exit status."""
 
 import io
+import itertools
 import json
 import os
 import sys
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -14,18 +15,29 @@ from dla_toolkit._util.options import spelt_as_flags
 from dla_toolkit._util.text import printable
 from dla_toolkit.errors import DlaError, MachineError
 
-_SUMMARY = {
-    "check": "Predict whether a model fits DLA.",
-    "estimate": "Estimate a model's time on DLA. Needs no board.",
-    "prepare": "Rewrite, split and quantize a model into plain ONNX parts.",
-    "build-loadable": "Compile a model, or the built-in sample, into a loadable.",
-    "run": "Run arrays or images through a loadable.",
-    "verify": "Compare a loadable's results with a reference.",
-    "inspect": "Describe a loadable. Needs no board.",
-    "bench": "Time a loadable, or sweep a model's shapes and precisions.",
-    "suite": "Build, verify and time a list of cases.",
-    "doctor": "Say what this machine has and lacks.",
-    "install-remote": "Install this copy of dla_toolkit on a board, for --remote.",
+
+class _Entry(NamedTuple):
+    """A command's place in the help, its summary, and the arguments of an example."""
+
+    group: str
+    summary: str
+    example: str
+
+
+_ASK, _BUILD, _RUN, _MACHINE = "Before building", "Building", "With a loadable", "The board"
+_INT8 = "--precision int8 --calibration-data photos/"
+_ENTRIES = {
+    "check": _Entry(_ASK, "Say whether a model fits DLA.", "yolov8n.onnx --allow-host"),
+    "estimate": _Entry(_ASK, "Estimate its time on DLA.", "yolov8n.onnx --allow-host --precision int8"),
+    "build-loadable": _Entry(_BUILD, "Compile a model into a loadable.", f"yolov8n.onnx --allow-host {_INT8} -o y.dla"),
+    "prepare": _Entry(_BUILD, "Do all of a build that needs no board.", f"yolov8n.onnx --allow-host {_INT8} -o ready"),
+    "run": _Entry(_RUN, "Run arrays or pictures, and save the raw outputs.", "y.dla -i photos/ -o outputs.npz"),
+    "verify": _Entry(_RUN, "Check that this device computes it properly.", "y.dla"),
+    "bench": _Entry(_RUN, "Time it, or sweep a model's shapes and precisions.", "y.dla --core all"),
+    "inspect": _Entry(_RUN, "Describe its tensors and how it was built.", "y.dla"),
+    "doctor": _Entry(_MACHINE, "Say what this machine has and lacks.", "--remote orin"),
+    "install-remote": _Entry(_MACHINE, "Install this copy of dla_toolkit on a board, for --remote.", "orin"),
+    "suite": _Entry(_MACHINE, "Build, verify and time a list of cases.", "cases.toml --junit results.xml"),
 }
 _COMPILING = ("check", "prepare", "build-loadable")
 _INTERRUPTED = 130
@@ -40,15 +52,16 @@ def flag_names(command: click.Command) -> dict[str, str]:
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_SUMMARY)
+        return list(_ENTRIES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _SUMMARY:
+        if cmd_name not in _ENTRIES:
             return None
         spelt = cmd_name.replace("-", "_")
         module, name = ("compile", spelt) if cmd_name in _COMPILING else (spelt, "command")
         command: click.Command = getattr(import_module(f"dla_toolkit.cli.commands.{module}"), name)
-        command.help = command.help or _SUMMARY[cmd_name]
+        command.help = command.help or _ENTRIES[cmd_name].summary
+        command.epilog = f"\b\nExample:\n  dla-toolkit {cmd_name} {_ENTRIES[cmd_name].example}"
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
@@ -57,8 +70,10 @@ class _Commands(click.Group):
         return name, command, rest
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(_SUMMARY.items()))
+        width = max(map(len, _ENTRIES))
+        for group, entries in itertools.groupby(_ENTRIES.items(), key=lambda item: item[1].group):
+            with formatter.section(group):
+                formatter.write_dl([(name.ljust(width), entry.summary) for name, entry in entries])
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -88,8 +103,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Build and run models for the DLA cores of NVIDIA Jetson Orin.
 
-    Exit status: 0 success, 1 the answer is no, 2 bad usage or input, 3 the machine lacks something or the device
-    failed.
+    Exit status: 0 success; 1 the model does not fit, or a check failed; 2 bad usage or input; 3 the machine lacks
+    something, or the device failed.
     """
     # With CUDA's default of 8 hardware queues, a stream that waits for the DLA may hold up others.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

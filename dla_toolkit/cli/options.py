@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dla_toolkit._util.text import names_text
+from dla_toolkit.cli.command import Callback, section
 from dla_toolkit.errors import InputError
-
-Command = Callable[..., None]
 
 _UNIT_SHIFT = {"": 0, "k": 10, "m": 20, "g": 30}
 if TYPE_CHECKING:
@@ -30,43 +29,39 @@ def _comma_list(_context: click.Context, _option: click.Parameter, values: tuple
     return [re.sub(r"\\([,\\\s])", r"\1", item) for item in items] or None
 
 
-def list_option(*names: str, **settings: Any) -> Callable[[Command], Command]:
+def list_option(*names: str, **settings: Any) -> Callable[[Callback], Callback]:
     """Takes values separated by commas, and may be repeated."""
     return click.option(*names, multiple=True, callback=_comma_list, **settings)
 
 
-def flag(name: str, help: str) -> Callable[[Command], Command]:
+def flag(name: str, help: str) -> Callable[[Callback], Callback]:
     return click.option(name, is_flag=True, default=None, help=help)
 
 
-def option_group(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    def apply(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return apply
-
-
-def option_names(*groups: Callable[[Command], Command]) -> set[str]:
-    command = click.command("options")(option_group(*groups)(lambda: None))
+def option_names(*groups: Callable[[Callback], Callback]) -> set[str]:
+    command = click.command("options")(section("", *groups)(lambda: None))
     return {name for option in command.params for name in option.opts}
 
 
-def _pool(name: str, help: str) -> Callable[[Command], Command]:
+def _pool(name: str, help: str) -> Callable[[Callback], Callback]:
     return click.option(name, type=parse_size, metavar="SIZE", help=help)
 
 
-shape_options = option_group(
+shape_options = section(
+    "Model",
     list_option("--shape", metavar="NAME:1x3x640x640", help="Fix an input's shape."),
     list_option("--outputs", metavar="TENSOR,...", help="Cut the model at these tensors."),
 )
-precision_option = click.option("--precision", type=click.Choice(["fp16", "int8"], False), help="[default: fp16]")
-fitting_options = option_group(
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["fp16", "int8"], False),
+    help="INT8 is far faster, and needs --calibration-data. [default: fp16]",
+)
+fitting_options = section(
+    "Fitting the DLA",
     list_option("--layer-precision", metavar="PATTERN:fp16", help="Pin layers by name; fp32 is the host."),
     click.option("--input-format", metavar="[fp16:|int8:]FORMAT", help="chw16, chw32, dla_linear or dla_hwc4."),
-    click.option("--output-format", metavar="[fp16:|int8:]FORMAT", help="Default for both: the fewest bytes."),
-    flag("--allow-host", "Let the CPU run what DLA cannot."),
+    click.option("--output-format", metavar="[fp16:|int8:]FORMAT", help="Default for both: the fastest."),
     click.option("--jetpack", metavar="VERSION", help="Whose rules apply. [default: this board's, else 6.2]"),
     _pool("--sram", "Limit of the DLA's SRAM pool. [default: 1MiB, or 512KiB for each of several loadables]"),
     _pool("--local-dram", "Limit for intermediate tensors. [default: 1GiB]"),
@@ -77,18 +72,25 @@ fitting_options = option_group(
     flag("--accept-loss", "Write the build although its simulation is broken."),
     flag("--store-examples", "Keep some calibration samples beside the output, for verify."),
 )
-int8_options = option_group(
+int8_options = section(
+    "INT8",
     click.option("--calibration-data", metavar="PATH", help=".npy, .npz, or a folder of arrays or pictures."),
     click.option("--calibration-cache", metavar="FILE", help="Take INT8 scales from a TensorRT calibration cache."),
     click.option("--repair/--no-repair", default=None, help="Reduce the INT8 error, or only calibrate ranges."),
     click.option("--min-sqnr", type=float, metavar="DB", help="Keep the cheapest layers in FP16 that reach this."),
     flag("--fuse-conv-add", "Ask the DLA compiler to fuse a Conv into the Add after it. Unconfirmed on a board."),
 )
-preprocess_options = option_group(
+preprocess_options = section(
+    "Pictures",
     click.option(
         "--preprocess", type=click.Choice(["imagenet", "yolo", "yolox", "raw"]), help="How pictures become the input."
     ),
-    click.option("--resize", type=click.Choice(["stretch", "crop", "letterbox", "letterbox-top-left"])),
+    click.option(
+        "--resize",
+        type=click.Choice(["stretch", "crop", "letterbox", "letterbox-top-left"]),
+        metavar="HOW",
+        help="stretch, crop, letterbox or letterbox-top-left.",
+    ),
     click.option("--antialias/--no-antialias", default=None, help="Shrink as Pillow does, or as OpenCV does."),
     click.option("--mean", metavar="M[,M,M]", help="Subtracted from pixels / 255."),
     click.option("--std", metavar="S[,S,S]", help="Then divides them."),
@@ -101,10 +103,17 @@ image_option = click.option(
     type=click.Choice(["rgb", "bgr", "rgba", "bgra", "grey"]),
     help="Make submit take uint8 HWC frames.",
 )
-model_options = option_group(
-    precision_option, shape_options, fitting_options, int8_options, preprocess_options, image_option
+model_options = section(
+    "Model",
+    precision_option,
+    flag("--allow-host", "Let the CPU run what DLA cannot, such as a detector's box decoding."),
+    shape_options,
+    int8_options,
+    section("Pictures", preprocess_options, image_option),
+    fitting_options,
 )
-target_options = option_group(
+target_options = section(
+    "Building",
     click.option(
         "--target",
         type=click.Choice(["auto", "tensorrt", "virtual"]),
@@ -113,9 +122,17 @@ target_options = option_group(
     ),
     click.option("--timing-cache", metavar="FILE", help="TensorRT's timing cache; created if absent."),
 )
-remote_option = click.option("--remote", metavar="DESTINATION", help="Do the board's part there, through your ssh.")
-mode_option = click.option("--mode", type=click.Choice(["auto", "hybrid", "standalone"]), default="auto")
-device_options = option_group(
+remote_option = section(
+    "Device", click.option("--remote", metavar="DESTINATION", help="Do the board's part there, through your ssh.")
+)
+mode_option = click.option(
+    "--mode",
+    type=click.Choice(["auto", "hybrid", "standalone"]),
+    default="auto",
+    help="Run through CUDA (hybrid), or with no GPU (standalone).",
+)
+device_options = section(
+    "Device",
     mode_option,
     click.option(
         "--device",
@@ -126,7 +143,7 @@ device_options = option_group(
     click.option("--scales", metavar="FILE", help="A calibration cache, for an INT8 loadable with no manifest."),
     click.option("--timeout", "timeout_s", type=float, default=30.0, metavar="SECONDS", help="Limit for each task."),
 )
-core_option = click.option("--core", type=int, default=0, help="Which DLA core. [default: 0]")
+core_option = section("Device", click.option("--core", type=int, default=0, help="Which DLA core. [default: 0]"))
 
 
 def _core_or_all(text: str) -> int | str:
@@ -139,16 +156,25 @@ def _numbers(text: str) -> list[float]:
     return [float(number) for number in text.split(",")]
 
 
-timing_options = option_group(
-    click.option("--core", type=_core_or_all, metavar="N|all", help="[default: 0]"),
-    click.option("--warm-up", "warm_up_ms", type=float, metavar="MS", help="[default: 200]"),
+timing_options = section(
+    "Timing",
+    click.option("--core", type=_core_or_all, metavar="N|all", help="Which DLA core. [default: 0]"),
+    click.option(
+        "--warm-up", "warm_up_ms", type=float, metavar="MS", help="Run this long before timing. [default: 200]"
+    ),
     click.option(
         "--duration", "duration_s", type=float, metavar="SECONDS", help="Time at least this long. [default: 3]"
     ),
     click.option("--iterations", type=int, help="And at least this often on each core. [default: 10]"),
     click.option("--idle", "idle_ms", type=float, metavar="MS", help="Pause after each submission."),
     click.option("--avg-runs", type=int, metavar="N", help="Also give the mean latency of every N in a row."),
-    click.option("--percentile", "percentiles", type=_numbers, metavar="P,...", help="[default: 90,95,99]"),
+    click.option(
+        "--percentile",
+        "percentiles",
+        type=_numbers,
+        metavar="P,...",
+        help="Latency percentiles to give. [default: 90,95,99]",
+    ),
     click.option("--streams", type=int, help="Streams in flight on each core. [default: one a thread]"),
     click.option("--threads", type=int, help="Threads that share a core's streams. [default: 1]"),
     flag("--spin-wait", "Spin while waiting, in place of sleeping."),

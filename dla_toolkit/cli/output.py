@@ -3,12 +3,13 @@
 import functools
 import logging
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
 
 from dla_toolkit._util.text import printable
+from dla_toolkit.cli.command import Callback, section
 
 
 class _Notices(logging.Handler):
@@ -18,22 +19,27 @@ class _Notices(logging.Handler):
         click.echo(label + printable(record.getMessage(), keep_lines=True), file=sys.stderr)
 
 
-def output_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds --log-level, and --json, which the command receives as `as_json`."""
+def output_options(command: Callback) -> Callback:
+    """Adds --verbose, --log-level, and --json, which the command receives as `as_json`."""
 
-    @click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
-    @click.option(
-        "--log-level",
-        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-        default="info",
-        help="How much to say on stderr.",
+    @section(
+        "Output",
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout."),
+        click.option("-v", "--verbose", is_flag=True, help="Give every detail."),
+        click.option(
+            "--log-level",
+            type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+            default="info",
+            metavar="LEVEL",
+            help="How much to say on stderr: debug, info, warning or error.",
+        ),
     )
     @functools.wraps(command)
-    def with_logging(*arguments: Any, log_level: str, **options: Any) -> None:
+    def with_logging(*arguments: Any, verbose: bool, log_level: str, **options: Any) -> None:
         logger = logging.getLogger("dla_toolkit")
         handler, level = _Notices(), logger.level
         logger.addHandler(handler)
-        logger.setLevel(log_level.upper())
+        logger.setLevel("DEBUG" if verbose else log_level.upper())
         try:
             command(*arguments, **options)
         finally:
@@ -41,6 +47,10 @@ def output_options(command: Callable[..., None]) -> Callable[..., None]:
             logger.setLevel(level)
 
     return with_logging
+
+
+def is_verbose() -> bool:
+    return logging.getLogger("dla_toolkit").isEnabledFor(logging.DEBUG)
 
 
 def print_json(document: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import click
 
+from dla_toolkit.cli.command import Command
 from dla_toolkit.cli.options import model_options, option_names, target_options, timing_options
 from dla_toolkit.errors import InputError
 
@@ -97,7 +98,7 @@ SPELLINGS: dict[str, Translate | list[str] | str] = {
     "--sparsity": _choice(disable=[], enable=["--sparse"], force="it would zero weights and so change the results"),
     "--precisionConstraints": _choice(obey=[], prefer=[], none=[]),
     "--profilingVerbosity": _choice(layer_names_only=[], none=[], detailed=["--detailed-layers"]),
-    "--verbose": ["--log-level=debug"],
+    "--verbose": ["--verbose"],
     "--loadInputs": _unquoted("--input"),
     "--warmUp": _value("--warm-up"),
     "--avgRuns": _value("--avg-runs"),
@@ -158,7 +159,7 @@ _IDLE_ONCE_BUILT = dict.fromkeys(option_names(model_options, target_options), "t
 _SHAPES = ("--shapes", "--minShapes", "--optShapes", "--maxShapes")
 
 
-class TrtexecCommand(click.Command):
+class TrtexecCommand(Command):
     """A command that also takes trtexec's spellings, which stay out of --help."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dla_toolkit.cli.command import section
 from dla_toolkit.cli.options import (
     device_options,
     input_data,
     list_option,
     model_options,
-    option_group,
     remote_option,
     target_options,
     timing_options,
@@ -26,16 +26,24 @@ if TYPE_CHECKING:
 _DUMPS = ("output", "profile", "layer_info")
 _EXPORTS = ("times", *_DUMPS, "timeline")
 
-_export_options = option_group(
+_CONTENTS = {
+    "times": "each submission's times",
+    "output": "the last outputs",
+    "profile": "each layer's time",
+    "layer-info": "the list of layers",
+}
+_export_options = section(
+    "Exports",
     *(
-        click.option(f"--export-{kind.replace('_', '-')}", metavar="FILE", help="As trtexec's.")
-        for kind in _EXPORTS[:-1]
+        click.option(f"--export-{k}", metavar="FILE", help=f"Write {v}, as trtexec's JSON.")
+        for k, v in _CONTENTS.items()
     ),
-    click.option("--export-timeline", metavar="FILE", help="A trace that Perfetto opens."),
-    *(click.option(f"--dump-{kind.replace('_', '-')}", is_flag=True, help="Print it.") for kind in ("times", *_DUMPS)),
+    click.option("--export-timeline", metavar="FILE", help="Write a trace that Perfetto opens."),
+    *(click.option(f"--dump-{kind}", is_flag=True, help=f"Print {text}.") for kind, text in _CONTENTS.items()),
     click.option("--detailed-layers", is_flag=True, help="Layer info as objects, not names."),
 )
-_sweep_options = option_group(
+_sweep_options = section(
+    "Sweeps",
     list_option("--batch-sizes", metavar="N,...", help="Sweep these batch sizes."),
     click.option(
         "--input-shapes", "shapes", multiple=True, metavar="NAME:1x3xHxW,...", help="Sweep these; one point a use."

@@ -8,13 +8,14 @@ import click
 import dla_toolkit
 from dla_toolkit._util.options import PYTHON_ONLY
 from dla_toolkit._util.text import bytes_text
+from dla_toolkit.cli.command import Command
 from dla_toolkit.cli.options import model_options, remote_option, target_options
 from dla_toolkit.cli.output import output_options, print_result
 from dla_toolkit.cli.trtexec import TrtexecCommand
 from dla_toolkit.errors import DoesNotFitError, InputError
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model")
 @click.option("--as-is", is_flag=True, help="Judge the layers as exported, without our rewrites.")
 @model_options
@@ -26,7 +27,7 @@ def check(model: str, as_is: bool, as_json: bool, **options: Any) -> None:
         sys.exit(DoesNotFitError.exit_status)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
 @model_options

@@ -4,13 +4,14 @@ import sys
 
 import click
 
+from dla_toolkit.cli.command import Command
 from dla_toolkit.cli.options import remote_option
 from dla_toolkit.cli.output import output_options, print_result
 from dla_toolkit.doctor.diagnosis import Diagnosis, diagnose
 from dla_toolkit.errors import MachineError
 
 
-@click.command("doctor")
+@click.command("doctor", cls=Command)
 @remote_option
 @output_options
 def command(remote: str | None, as_json: bool) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 import click
 
 import dla_toolkit
+from dla_toolkit.cli.command import Command
 from dla_toolkit.cli.options import model_options
 from dla_toolkit.cli.output import output_options, print_result
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model")
 @click.option(
     "--module",

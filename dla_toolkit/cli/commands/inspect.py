@@ -3,6 +3,7 @@
 import click
 
 from dla_toolkit._util.text import bytes_text, printable, shape_text
+from dla_toolkit.cli.command import Command
 from dla_toolkit.cli.output import output_options, print_json, print_table, print_text
 from dla_toolkit.loadable.inspection import PartReport, TensorReport, inspect_loadable
 from dla_toolkit.loadable.manifest import Manifest
@@ -11,7 +12,7 @@ _DEVICE = {"dla": "DLA", "virtual": "the virtual DLA"}
 _POOL = {"sram": "SRAM", "local_dram": "local DRAM", "global_dram": "global DRAM"}
 
 
-@click.command("inspect")
+@click.command("inspect", cls=Command)
 @click.argument("loadable", type=click.Path())
 @output_options
 def command(loadable: str, as_json: bool) -> None:

@@ -3,10 +3,11 @@
 import click
 
 import dla_toolkit
+from dla_toolkit.cli.command import Command
 from dla_toolkit.cli.output import output_options, print_result
 
 
-@click.command("install-remote")
+@click.command("install-remote", cls=Command)
 @click.argument("destination")
 @output_options
 def command(destination: str, as_json: bool) -> None:

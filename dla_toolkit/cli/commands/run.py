@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from dla_toolkit._util.text import device_text, shape_text
+from dla_toolkit.cli.command import Command
 from dla_toolkit.cli.options import (
     core_option,
     device_options,
@@ -17,7 +18,7 @@ from dla_toolkit.cli.output import output_options, print_result
 from dla_toolkit.errors import InputError
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("loadable")
 @click.option(
     "-i",

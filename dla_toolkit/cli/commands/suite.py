@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dla_toolkit.cli.command import Command
 from dla_toolkit.cli.options import list_option
 from dla_toolkit.cli.output import output_options, print_json, print_table, print_text
 from dla_toolkit.errors import InputError, MismatchError
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from dla_toolkit.bench.suite.results import Results
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @click.option("-o", "--output", metavar="FILE", help="Results as JSON. [default: FILE's name + .results.json]")
 @click.option("--junit", metavar="FILE", help="Results as JUnit XML.")

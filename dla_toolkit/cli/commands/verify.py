@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dla_toolkit._util.text import device_text
+from dla_toolkit.cli.command import Command
 from dla_toolkit.cli.options import core_option, device_options, preprocess_options, remote_option, take_preprocess
 from dla_toolkit.cli.output import output_options, print_json, print_table, print_text
 from dla_toolkit.errors import MismatchError
@@ -24,7 +25,7 @@ _COLUMNS = {
 }
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("loadable")
 @click.option("--model", metavar="MODEL", help="The float ONNX model to compare with.")
 @click.option("--data", metavar="PATH", help="Your inputs: .npy, .npz, a picture, or a folder of either.")

@@ -1,0 +1,78 @@
+"""What every command is: options in sections of its help, and a closing line with the next command to paste."""
+
+import collections
+import logging
+import shlex
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+log = logging.getLogger(__name__)
+
+Callback = Callable[..., None]
+
+_GIVEN = "dla_toolkit.given"
+_SECTION = "dla_toolkit_section"
+
+
+def section(title: str, *options: Callable[[Callback], Callback]) -> Callable[[Callback], Callback]:
+    """Adds options, which --help lists under the title unless they have a section already."""
+
+    def apply(callback: Callback) -> Callback:
+        before = len(getattr(callback, "__click_params__", ()))
+        for option in reversed(options):
+            callback = option(callback)
+        for parameter in vars(callback)["__click_params__"][before:]:
+            vars(parameter).setdefault(_SECTION, title)
+        return callback
+
+    return apply
+
+
+class Command(click.Command):
+    """A command whose help has sections, and which remembers its options as they were typed."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_GIVEN] = self.make_parser(ctx).parse_args(list(args))[0]
+        return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections = collections.defaultdict(list)
+        for parameter in self.params:
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                sections[vars(parameter).get(_SECTION, "Options")].append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def command_line(name: str, *arguments: object, carry: bool = False) -> str:
+    """A command as the user calls this program. With `carry` it gets this one's options, where it has the same."""
+    context = click.get_current_context()
+    words = [name, *map(str, arguments)]
+    if carry:
+        root = context.find_root()
+        assert isinstance(root.command, click.Group)
+        following = root.command.get_command(root, name)
+        assert following
+        words += _typed_options(context, {flag for each in following.params for flag in each.opts} - set(words))
+    return f"{context.find_root().info_name} {shlex.join(words)}"
+
+
+def print_next(name: str, *arguments: object, carry: bool = False) -> None:
+    """A command's closing line. It is a notice, so it goes to stderr, and --json leaves it out."""
+    if not click.get_current_context().params.get("as_json"):
+        log.info("Next: %s", command_line(name, *arguments, carry=carry))
+
+
+def _typed_options(context: click.Context, wanted: set[str]) -> Iterator[str]:
+    given: dict[str, Any] = context.meta[_GIVEN]
+    for option in context.command.params:
+        if not (isinstance(option, click.Option) and wanted.issuperset(option.opts) and option.name != "output"):
+            continue
+        value = given.get(str(option.name))
+        if option.is_flag and isinstance(value, bool):
+            yield (option.opts if value == option.flag_value else option.secondary_opts)[-1]
+        elif isinstance(value, str | list):
+            yield from (f"{option.opts[-1]}={each}" for each in ([value] if isinstance(value, str) else value))
