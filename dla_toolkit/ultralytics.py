@@ -166,7 +166,7 @@ def _checked_task(name: str, interface: Interface, asked: str | None) -> str:
         )
         raise InputError(
             f"The loadable {name} takes {inputs} and gives {outputs}, unlike an Ultralytics model for {task}. Build "
-            f"the whole export, with {option('allow_host', True)} and without {option('outputs')}."
+            f"the whole export, without {option('outputs')}. For another kind of YOLO, use dla_toolkit.Predictor."
         )
     return task
 

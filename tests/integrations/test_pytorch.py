@@ -110,6 +110,22 @@ def test_baked_training_behaviour_is_refused(make, message):
         dla_toolkit.check(make(), example_inputs=(X,))
 
 
+def test_state_is_refused_if_the_result_depends_on_it():
+    class Totals(nn.Module):
+        def __init__(self, is_read):
+            super().__init__()
+            self.is_read = is_read
+            self.register_buffer("total", torch.zeros_like(X))
+
+        def forward(self, x):
+            self.total.add_(x)
+            return (self.total if self.is_read else x).relu()
+
+    assert dla_toolkit.check(Totals(is_read=False), example_inputs=X)
+    with pytest.raises(InputError, match="buffer 'total', which each call changes"):
+        dla_toolkit.check(Totals(is_read=True), example_inputs=X)
+
+
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
 def test_what_only_looks_like_training_is_taken():
     layers = (

@@ -168,6 +168,8 @@ def test_what_ultralytics_would_misread_is_refused(export, tmp_path):
         YOLO(build(model), task="detect")
     with pytest.raises(InputError, match="Cannot read the loadable"):
         YOLO(tmp_path / "yolov8n.dla")
+    with pytest.raises(InputError, match=r'export\(format="onnx"\)'):
+        build(YOLO(export("detect").with_suffix(".yaml"), "detect"), example_inputs=torch.zeros(1, 3, 96, 96))
     model = onnx.load(export("detect"))
     del model.metadata_props[:]
     with pytest.raises(InputError, match="no metadata of an Ultralytics export"):

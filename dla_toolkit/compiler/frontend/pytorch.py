@@ -62,9 +62,12 @@ def exported_for(model: Any, loadable: Loadable) -> Any:
 
 
 def _is_pytorch(model: Any) -> bool:
-    if not (torch := sys.modules.get("torch")):
-        return False
-    return isinstance(model, torch.nn.Module | torch.export.ExportedProgram | torch.onnx.ONNXProgram)
+    return _is_a(model, "torch", "Module", "ExportedProgram", "ONNXProgram")
+
+
+def _is_a(model: Any, package: str, *classes: str) -> bool:
+    """By name, so that nothing is imported, and a release that lacks one of the classes does no harm."""
+    return any(each.__module__.startswith(f"{package}.") and each.__name__ in classes for each in type(model).__mro__)
 
 
 def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -114,6 +117,8 @@ def _capture(module: Any, examples: tuple[tuple[Any, ...], dict[str, Any]] | Non
     """The ExportedProgram of a copy in eval mode, since both `eval` and `forward` may change a module."""
     import torch
 
+    if _is_a(module, "ultralytics", "Model"):  # Its forward is all of predict, and its train starts a training.
+        raise InputError('Give the file from this model\'s export(format="onnx"), which also names its classes.')
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError(
             "PyTorch's exporter does not take TorchScript. Give the module that it was made from, or the file from "
@@ -150,6 +155,8 @@ def _to_onnx(program: Any) -> onnx.ModelProto:
     with _explained("convert the model to ONNX", "Replace that operation, or export the model to ONNX yourself."):
         converted = program if is_onnx else torch.onnx.export(program, (), dynamo=True, verbose=False)
         proto: onnx.ModelProto = converted.model_proto
+    if converted.exported_program:
+        _refuse_state(converted.exported_program)
     return proto
 
 
@@ -171,6 +178,21 @@ def _refuse_training(program: Any) -> None:
                 f"{'draws random numbers' if is_random else 'normalizes by the statistics of each batch'}. Call "
                 "eval() on the module before exporting it, and let such a call depend on self.training."
             )
+
+
+def _refuse_state(program: Any) -> None:
+    """ONNX would keep a buffer at its present value. `program` is functional, so it lists the ones that change."""
+    signature = program.graph_signature
+    changing = set(signature.buffers_to_mutate.values())
+    sources = {name: buffer for name, buffer in signature.inputs_to_buffers.items() if buffer in changing}
+    for node in program.graph.nodes:
+        if found := [sources[each.name] for each in node.all_input_nodes if each.name in sources]:
+            sources[node.name] = found[0]
+    if stateful := [sources[name] for name in signature.user_outputs if name in sources]:
+        raise InputError(
+            f"The model's result depends on its buffer {stateful[0]!r}, which each call changes, and a loadable keeps "
+            "no state. Make that an input and an output, or freeze it."
+        )
 
 
 @contextmanager
