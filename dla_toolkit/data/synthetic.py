@@ -54,6 +54,8 @@ def input_bounds(
     """Bounds within which noise resembles real inputs: by the preprocessing, else the samples, else INT8 `scales`."""
 
     def bounds(tensor: Tensor) -> Array | tuple[float, float]:
+        if tensor.test_value is not None:
+            return tensor.test_value, tensor.test_value
         is_real = "float" in tensor.dtype
         if is_real and interface.preprocess and tensor == interface.inputs[0]:
             image = images.ImageShape.of(tensor)

@@ -30,12 +30,14 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """Base of what we store as JSON."""
 
 
-class Tensor(Record, frozen=True, kw_only=True):
+class Tensor(Record, frozen=True, kw_only=True, omit_defaults=True):
     """An input or output as the original model has it. A dimension that depends on the data is None."""
 
     name: str
     shape: DynamicShape
     dtype: DtypeName
+    test_value: float | None = None
+    """What synthetic data must fill this input with, because it chooses a branch and only one suits the shapes."""
 
 
 class Binding(Record, frozen=True, kw_only=True):

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import cast, get_args
 
 import onnx_ir as ir
+from msgspec.structs import replace
 
 from dla_toolkit._util.options import option
 from dla_toolkit.compiler.frontend import io_tensors
 from dla_toolkit.compiler.frontend.baked_sizes import EXPORT_AT_SHAPE, refuse_baked_sizes
+from dla_toolkit.compiler.frontend.branches import runnable_values
 from dla_toolkit.compiler.frontend.canonicalize import canonicalize
 from dla_toolkit.compiler.frontend.reading import ModelSource, read_model
 from dla_toolkit.compiler.ir.editor import USERS_NAMES
@@ -60,8 +62,9 @@ def load_model(source: ModelSource, options: ModelOptions, *, keep_qdq: bool = F
     results = {name_of(value): value for value in graph.outputs}
     for name, _, shape in declared:
         _reconcile(results[name], shape, exported_batch, _batch(graph.inputs[0].shape) if graph.inputs else None)
+    values = runnable_values(graph)
     interface = Interface(
-        inputs=inputs,
+        inputs=tuple(replace(tensor, test_value=values.get(tensor.name)) for tensor in inputs),
         outputs=tuple(_describe(results[name], dtype) for name, dtype, _ in declared),
         preprocess=options.preprocessing(),
         image_input=options.image_input,

@@ -3,6 +3,7 @@
 Shapes feed constants and constants feed shapes, so separate passes would have to repeat until nothing changes.
 """
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from dla_toolkit._util.text import shape_text
 from dla_toolkit.compiler.execute.session import node_session
+from dla_toolkit.compiler.frontend.branches import BRANCHES, close_branch
 from dla_toolkit.compiler.frontend.opsets import IR_VERSION, convert, set_attributes
 from dla_toolkit.compiler.frontend.reading import MAX_WEIGHT_BYTES, root_cause
 from dla_toolkit.compiler.ir.editor import Editor, infer_outputs, permutation
@@ -37,6 +39,8 @@ from dla_toolkit.compiler.ir.query import (
 )
 from dla_toolkit.errors import InputError
 from dla_toolkit.types import Array
+
+log = logging.getLogger(__name__)
 
 CUSTOM_DOMAIN = "unknown"
 """Given to an operator that poses as standard, as TensorRT's plugins do."""
@@ -62,6 +66,7 @@ def canonicalize(model: ir.Model, cure: str) -> dict[str, str]:
     sweep.run(model.graph)
     _give_weights_a_node(sweep.editor, model.graph)
     RemoveUnusedNodesPass()(model)
+    _name_skipped_outputs(sweep.editor, model.graph)
     return {gone: kept for gone, kept in sweep.editor.aliases.items() if kept not in model.graph.initializers}
 
 
@@ -100,10 +105,13 @@ class _Sweep:
         if node.op_type == "If" and is_constant(node.inputs[0]):
             self._take_branch(node)
             return
-        for body in bodies(node):
-            for value in body.inputs[2:] if node.op_type == "Loop" else ():
-                value.shape = None  # What a loop carries may change shape.
-            self.run(body)
+        if node.op_type == "If":
+            self._run_branches(node)
+        else:
+            for body in bodies(node):
+                for value in body.inputs[2:] if node.op_type == "Loop" else ():
+                    value.shape = None  # What a loop carries may change shape.
+                self.run(body)
         self.editor.graph, self.editor.place = graph, node
         if (replacement := convert(self.editor, node, self._opset)) is not None:
             self._replace(node, [replacement])
@@ -116,6 +124,19 @@ class _Sweep:
             self._replace(node, [same])
         elif static_shape(optional_input(node, 0)) is not None and static_shape(node.outputs[0]) is not None:
             self._spell_out_geometry(node)
+
+    def _run_branches(self, node: ir.Node) -> None:
+        errors = {}
+        for name in BRANCHES:
+            try:
+                self.run(node.attributes[name].as_graph())
+            except InputError as error:
+                errors[name] = error
+        for name, reason in errors.items():
+            if len(errors) == len(BRANCHES):
+                raise reason
+            log.warning("The model will fail if %r takes its %s. %s", name_of(node), name, reason)
+            close_branch(self.editor, node, name)
 
     def _replace(self, node: ir.Node, values: list[ir.Value]) -> None:
         for old, new in zip(node.outputs, values, strict=False):
@@ -216,6 +237,16 @@ def _give_weights_a_node(editor: Editor, graph: ir.Graph) -> None:
         if is_constant(value):
             graph.outputs[index] = editor.add("Identity", value)
             editor.move_name(value, graph.outputs[index])
+
+
+def _name_skipped_outputs(editor: Editor, graph: ir.Graph) -> None:
+    """Tensors go by name, so an optional output that is left out before another, as of a GRU, needs one."""
+    for node in graph:
+        last = max((index for index, value in enumerate(node.outputs) if value.name), default=0)
+        node.resize_outputs(last + 1)
+        for value in node.outputs:
+            if not value.name:
+                editor.rename(value, f"{name_of(node)}/unused")
 
 
 def _bytes(value: ir.Value | None) -> float:

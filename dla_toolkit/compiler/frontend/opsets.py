@@ -74,6 +74,10 @@ def _upgrade(editor: Editor, node: ir.Node, opset: int) -> ir.Value | None:
         node.op_type = "ScatterElements"
     elif node.op_type == "BatchNormalization":
         node.attributes.pop("spatial", None)
+        # Further outputs used to mean training mode, in which PyTorch standardizes the weights of an NFNet or BiT.
+        if opset < 14 and any(value.name for value in node.outputs[1:]):
+            set_attributes(node, training_mode=1)
+            node.resize_outputs(3)
     elif node.op_type == "Dropout":
         node.attributes.pop("ratio", None)
     return None

@@ -32,6 +32,7 @@ def original_model(source: ModelSource, options: ModelOptions) -> ir.Model:
     io_tensors.set_outputs(model, io_tensors.find_tensors(graph, options.outputs) if options.outputs else graph.outputs)
     _spell_out_same_padding(model, options)
     io_tensors.fix_input_shapes(model, options.shape)
+    _hide_shapes_from_branches(model)
     known = (node for node in graph.all_nodes() if not node.domain and onnx.defs.has(node.op_type, opset))
     model.opset_imports[""] = max((runnable_opset(node, opset) for node in known), default=opset)
     model.ir_version = NEWEST_IR_VERSION
@@ -113,6 +114,13 @@ def _spell_out_same_padding(model: ir.Model, options: ModelOptions) -> None:
         if (twin := shaped.get(name_of(node))) is not None and "auto_pad" not in twin.attributes:
             set_attributes(node, pads=attribute(twin, "pads"))
             del node.attributes["auto_pad"]
+
+
+def _hide_shapes_from_branches(model: ir.Model) -> None:
+    """ONNX Runtime would refuse a branch that does not suit the inputs' shapes, even if it is never taken."""
+    if any(node.op_type == "If" for node in model.graph):
+        for value in model.graph.inputs:
+            value.shape = ir.Shape([None] * len(value.shape or ()))
 
 
 def _pad_ahead_of_averages(model: ir.Model) -> None:

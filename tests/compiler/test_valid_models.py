@@ -1,0 +1,76 @@
+"""Models that ONNX Runtime runs, and that must therefore build."""
+
+import numpy as np
+import pytest
+
+import dla_toolkit
+from tests.compiler.exports import export, fit_and_compare, parts_of, run_original
+
+
+@pytest.mark.parametrize(
+    ("layer", "gates"),
+    [("every, y = GRU", 3), ("every, y, cell = LSTM", 4), ("every, state, y = LSTM", 4), ('"", y = RNN', 1)],
+)
+def test_a_recurrent_layer_may_have_unused_outputs(layer, gates):
+    model = export(
+        f"""(float[1,8,32] x) => (float[1,1,8] y) {{
+            a = Conv<pads=[1,1]>(x, w)  b = BatchNormalization(a, one, one, one, one)  c = Relu(b)
+            d = Transpose<perm=[2,0,1]>(c)  {layer}<hidden_size=8>(d, gw, gr)
+        }}""",
+        w=(32, 8, 3),
+        one=np.full(32, 0.5, np.float32),
+        gw=(1, 8 * gates, 32),
+        gr=(1, 8 * gates, 8),
+    )
+    assert parts_of(fit_and_compare(model, allow_host=True)) == "DH"
+
+
+def branch_for_each_rate(test):
+    return export(
+        f"""(float[1,16,4,W] x, int64 rate) => (float[1,?] y) {{
+            f = Conv(x, w)  wide = {test}(rate, high)
+            y = If(wide) <
+                then_branch = a () => (float[1,?] t) {{ ft = Flatten(f)  t = MatMul(ft, m8) }},
+                else_branch = b () => (float[1,?] e) {{ fe = Flatten(f)  e = MatMul(fe, m4) }}>
+        }}""",
+        w=(16, 16, 1, 1),
+        high=np.int64(16000),
+        m8=(512, 2),
+        m4=(256, 2),
+    )
+
+
+@pytest.mark.parametrize(
+    ("test", "width", "rate", "other"),
+    [("Equal", 8, 16000, 8000), ("Equal", 4, 8000, 16000), ("Greater", 8, 48000, 8000), ("Less", 4, 16000, 8000)],
+)
+def test_a_branch_that_does_not_suit_the_shape_fails_only_if_taken(test, width, rate, other):
+    model, x = branch_for_each_rate(test), np.random.default_rng(0).standard_normal((1, 16, 4, width), np.float32)
+    feeds = {"x": x, "rate": np.array(rate)}
+    with dla_toolkit.Context(dla_toolkit.build_loadable(model, allow_host=True, shape={"x": x.shape})) as context:
+        np.testing.assert_allclose(context.submit(feeds), run_original(model, feeds)["y"], atol=0.05)
+        with pytest.raises(dla_toolkit.DlaError, match="branch does not suit the shapes"):
+            context.submit({"x": x, "rate": np.array(other)})
+
+
+def test_a_shape_that_suits_neither_branch_is_refused():
+    with pytest.raises(dla_toolkit.InputError, match="MatMul"):
+        dla_toolkit.check(branch_for_each_rate("Equal"), allow_host=True, shape={"x": (1, 16, 4, 5)})
+
+
+def test_weights_may_be_standardized_by_a_batch_norm_in_training_mode():
+    """As PyTorch exports an NFNet's convolutions at opset 13."""
+    rows = np.random.default_rng(0).uniform(0, 1, (1, 4, 27)).astype(np.float32)
+    model = export(
+        """(float[1,3,8,8] x) => (float[] y) {
+            n, a, b, c, d = BatchNormalization(rows, one, zero, mean, variance)  k = Reshape(n, shape)  y = Conv(x, k)
+        }""",
+        13,
+        rows=rows,
+        shape=np.array([4, 3, 3, 3]),
+        one=np.ones(4, np.float32),
+        zero=np.zeros(4, np.float32),
+        mean=rows.mean((0, 2)),
+        variance=rows.var((0, 2)),
+    )
+    assert parts_of(fit_and_compare(model)) == "D"
