@@ -103,11 +103,18 @@ image_option = click.option(
     type=click.Choice(["rgb", "bgr", "rgba", "bgra", "grey"]),
     help="Make submit take uint8 HWC frames.",
 )
+task_option = click.option(
+    "--task",
+    type=click.Choice(["detect", "segment", "pose", "obb", "classify", "semantic", "embed", "dense"]),
+    metavar="KIND",
+    help="detect, segment, pose, obb, classify, semantic, embed or dense. [default: recognized]",
+)
 model_options = section(
     "Model",
     precision_option,
     flag("--allow-host", "Let the CPU run what DLA cannot, such as a detector's box decoding."),
     shape_options,
+    task_option,
     int8_options,
     section("Pictures", preprocess_options, image_option),
     fitting_options,

@@ -15,6 +15,7 @@ from dla_toolkit._util.values import Decibels, check_choice, check_metric, from_
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.layout import BLOCKED_FORMAT, Format, Precision, check_format
 from dla_toolkit.loadable.preprocess import FrameKind, Preprocess, Resize
+from dla_toolkit.loadable.task import TaskKind
 from dla_toolkit.types import Array
 
 Metric = Callable[[Callable[..., Any]], float]
@@ -73,6 +74,7 @@ class ModelKeywords(TypedDict, total=False):
     white_level: float | None
     antialias: bool | None
     image_input: FrameKind | None
+    task: TaskKind | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +115,7 @@ class ModelOptions:
     white_level: float | None = None
     antialias: bool | None = None
     image_input: FrameKind | None = None
+    task: TaskKind | None = None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "ModelOptions":
@@ -212,12 +215,6 @@ class ModelOptions:
         """The preset, with the separate options laid over it."""
         changes = {name: value for name in _PREPROCESS_FIELDS if (value := getattr(self, name)) is not None}
         if self.preprocess is None and not changes:
-            if self.image_input:
-                raise InputError(
-                    f"{option_name('image_input')} needs to know how pixels are scaled: give {option('preprocess')}, "
-                    f"or {option('mean')} and {option('std')}.",
-                    option="image_input",
-                )
             return None
         base = Preprocess() if self.preprocess is None else Preprocess.of(self.preprocess)
         if isinstance(self.preprocess, str) and self.channels:
@@ -321,4 +318,5 @@ _KINDS: dict[str, Any] = {
     "antialias": bool,
     "min_sqnr": Decibels,
     "image_input": FrameKind,
+    "task": TaskKind,
 }

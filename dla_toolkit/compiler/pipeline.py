@@ -14,10 +14,11 @@ from dla_toolkit.compiler import io_formats, report, sample
 from dla_toolkit.compiler.backends.base import Backend, compile_plan
 from dla_toolkit.compiler.frontend import Loaded, ModelSource, load_model
 from dla_toolkit.compiler.headroom.guard import RangeGuard
+from dla_toolkit.compiler.heads import recognition
 from dla_toolkit.compiler.ir.query import static_shape
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.partition import assembly
-from dla_toolkit.compiler.partition.partitioner import Partitioner, Partitioning
+from dla_toolkit.compiler.partition.partitioner import CandidateSubgraph, Partitioner, Partitioning
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.prepared import Prepared, StageRecords
 from dla_toolkit.compiler.report import CheckReport, FitRecord
@@ -106,6 +107,13 @@ def judge(job: Compilation) -> None:
     if job.report:
         parts = [subgraph.as_graph() for subgraph in job.partitioning.subgraphs]
         io_formats.set_io_precisions(Plan(job.loaded.interface, [*parts], job.report.jetpack), job.options)
+
+
+def recognize_task(job: Compilation) -> None:
+    """Find out what the model is for, and how to read its outputs."""
+    last = job.partitioning.parts[-1] if job.partitioning.parts else ()
+    task = recognition.recognize(job.loaded, job.options.task, () if isinstance(last, CandidateSubgraph) else last)
+    job.loaded.interface = replace(job.loaded.interface, task=task)
 
 
 def assemble(job: Compilation) -> None:
@@ -258,6 +266,7 @@ STAGES: tuple[StageFunction, ...] = (
     load,
     partition,
     judge,  # `check` ends here.
+    recognize_task,
     assemble,
     check_equivalence,
     set_io_precisions,  # The built-in sample, which is a plan already, starts here.

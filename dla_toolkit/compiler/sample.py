@@ -19,7 +19,7 @@ SCALE = 1.0  # Whole numbers then add exactly.
 
 
 def sample_plan(options: ModelOptions) -> Plan:
-    if options.shape or options.outputs or options.preprocessing():
+    if options.shape or options.outputs or options.preprocessing() or options.image_input:
         raise InputError("The built-in sample takes no shapes, outputs or preprocessing. Give an ONNX model.")
     *inputs, output = (ir.val(name, ir.DataType.FLOAT, SHAPE) for name in (*INPUTS, OUTPUT))
     layer = ir.node("Add", inputs, outputs=[output], name="sum")

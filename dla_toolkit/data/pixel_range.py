@@ -32,7 +32,11 @@ class PixelRangeCheck:
     @classmethod
     def of(cls, interface: Interface) -> "PixelRangeCheck | None":
         """None if nothing says what the values should be."""
-        if interface.preprocess is None or np.dtype(interface.inputs[0].dtype).kind != "f":
+        if (
+            interface.preprocess is None
+            or interface.preprocess_is_implied
+            or np.dtype(interface.inputs[0].dtype).kind != "f"
+        ):
             return None
         return cls(interface.inputs[0], interface.preprocess)
 

@@ -10,6 +10,7 @@ from dla_toolkit._util.text import names_text
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.layout import Format, Layout, Nchw, Precision, check_format
 from dla_toolkit.loadable.preprocess import FrameKind, Preprocess
+from dla_toolkit.loadable.task import TaskSpec
 from dla_toolkit.types import Array, DynamicShape
 
 FORMAT_VERSION = 2
@@ -101,6 +102,9 @@ class Interface(Record, frozen=True, kw_only=True):
     preprocess: Preprocess | None = None
     image_input: FrameKind | None = None
     metadata: dict[str, str] = {}
+    preprocess_is_implied: bool = False
+    """By the metadata. The user did not state it, so their own float arrays are not held to it."""
+    task: TaskSpec | None = None
 
 
 class Workaround(Record, frozen=True, kw_only=True):

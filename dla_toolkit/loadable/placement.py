@@ -26,6 +26,7 @@ class Placement:
     offset_y: float
     region: Box
     target: Box
+    frame_size: tuple[int, int]
 
     @classmethod
     def of(
@@ -44,7 +45,7 @@ class Placement:
             across, down = (max(1, round(side * min(scales))) for side in (width, height))
             x, y = ((input_width - across) // 2, (input_height - down) // 2) if preprocess.is_centred else (0, 0)
             scales, target = (across / width, down / height), (x, y, x + across, y + down)
-        return cls(*scales, x - left * scales[0], y - top * scales[1], region, target)
+        return cls(*scales, x - left * scales[0], y - top * scales[1], region, target, frame_size)
 
     def to_frame(self, points: ArrayLike, *, clip: bool = False) -> Array:
         """Points of the input as points of the frame. The last axis is x, y, or several such pairs, as in xyxy boxes.

@@ -49,7 +49,14 @@ class ValueRules:
     def __init__(self, interface: Interface | None) -> None:
         self._given = {tensor.name for tensor in interface.inputs} if interface else None
         self._pixels: dict[str, tuple[float, float]] = {}
-        if interface and interface.preprocess and interface.inputs and "float" in interface.inputs[0].dtype:
+        is_stated = interface and not interface.preprocess_is_implied
+        if (
+            interface
+            and is_stated
+            and interface.preprocess
+            and interface.inputs
+            and "float" in interface.inputs[0].dtype
+        ):
             mean, std = np.array(interface.preprocess.mean), np.array(interface.preprocess.std)
             self._pixels[interface.inputs[0].name] = float(np.min(-mean / std)), float(np.max((1 - mean) / std))
 

@@ -84,7 +84,7 @@ def with_preprocess(interface: Interface, preprocess: Preprocess | str | None) -
             return interface
     if preprocess and interface.preprocess:
         preprocess = replace(preprocess, white_level=interface.preprocess.white_level)
-    if preprocess and interface.preprocess not in (None, preprocess):
+    if preprocess and interface.preprocess not in (None, preprocess) and not interface.preprocess_is_implied:
         raise InputError(f"The loadable was built for other preprocessing ({interface.preprocess}). Drop the options.")
     return replace(interface, preprocess=preprocess or interface.preprocess)
 

@@ -66,6 +66,8 @@ def _print_manifest(manifest: Manifest) -> None:
         f"Built from {build.model or 'the sample'} in {build.precision} by dla_toolkit {build.toolkit} ({facts})"
     )
     _print_line(f"Command: {build.command}")
+    if interface.task:
+        _print_line(f"Task: {interface.task}")
     if interface.preprocess:
         _print_line(f"Preprocessing: {interface.preprocess}")
     if interface.image_input:

@@ -7,7 +7,7 @@ from typing import cast, get_args
 import onnx_ir as ir
 from msgspec.structs import replace
 
-from dla_toolkit._util.options import option
+from dla_toolkit._util.options import option, option_name
 from dla_toolkit.compiler.frontend import io_tensors
 from dla_toolkit.compiler.frontend.baked_sizes import EXPORT_AT_SHAPE, refuse_baked_sizes
 from dla_toolkit.compiler.frontend.branches import runnable_values
@@ -19,6 +19,7 @@ from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import DtypeName, Interface, Tensor
+from dla_toolkit.tasks.plain import with_implied_preprocess
 
 __all__ = ["Loaded", "ModelSource", "load_model"]
 
@@ -70,6 +71,13 @@ def load_model(source: ModelSource, options: ModelOptions, *, keep_qdq: bool = F
         image_input=options.image_input,
         metadata=dict(model.metadata_props),
     )
+    interface = with_implied_preprocess(interface)
+    if interface.image_input and not interface.preprocess:
+        raise InputError(
+            f"{option_name('image_input')} needs to know how pixels are scaled: give {option('preprocess')}, "
+            f"or {option('mean')} and {option('std')}.",
+            option="image_input",
+        )
     return Loaded(model, interface, aliases, scales, operators, batches)
 
 

@@ -1,0 +1,1 @@
+"""Recognizes a model's task from the end of its graph."""

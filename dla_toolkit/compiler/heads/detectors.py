@@ -1,0 +1,200 @@
+"""Detectors' heads: cuts the tail from the graph for probing, and reads any selection that the graph makes itself."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+from msgspec.structs import replace
+
+from dla_toolkit.compiler.execute.session import OrtSession
+from dla_toolkit.compiler.ir.ops import CONVOLUTIONS, SHUFFLES
+from dla_toolkit.compiler.ir.query import (
+    activations,
+    after_discontinuity,
+    constant,
+    dims,
+    is_constant,
+    made_by,
+    name_of,
+    optional_input,
+    reads,
+    static_shape,
+)
+from dla_toolkit.errors import InputError
+from dla_toolkit.loadable.task import Head, SelectionRule, TaskSpec
+from dla_toolkit.tasks.decoding import CellDecoder, decode
+from dla_toolkit.tasks.probing import identify
+from dla_toolkit.tasks.results import Detections
+from dla_toolkit.types import Array
+
+_OBJECTS_A_LEVEL = 24
+
+
+class _Tail:
+    """The nodes that make `output` of the nearest tensors that satisfy `is_start`."""
+
+    def __init__(self, model: ir.Model, output: ir.Value, is_start: Callable[[ir.Value], bool]) -> None:
+        found, seen, waiting = set(), set(), [output]
+        while waiting:
+            if (value := waiting.pop()) not in seen:
+                seen.add(value)
+                if not is_start(value) and (node := value.producer()):
+                    found.add(node)
+                    waiting += reads(node)
+        self.model, self.output, self.nodes = model, output, [node for node in model.graph if node in found]
+        outside = dict.fromkeys(value for node in self.nodes for value in reads(node) if value.producer() not in found)
+        self.inputs = [value for value in outside if not is_constant(value)]
+        self._weights = [value for value in outside if is_constant(value)]
+
+    def session(self) -> Callable[[Mapping[str, Array]], Array]:
+        opsets = dict(self.model.opset_imports)
+        view = ir.GraphView(
+            self.inputs, [self.output], nodes=self.nodes, initializers=self._weights, opset_imports=opsets
+        )
+        session = OrtSession(ir.Model(view.clone(), ir_version=self.model.ir_version))
+        return lambda tensors: session(tensors)[name_of(self.output)]
+
+    def identify(self, output: str, input_size: tuple[int, int]) -> TaskSpec | None:
+        """`output` names the model's output, which is the table or a selection from it."""
+        if not self.nodes or any(
+            len(static_shape(value) or ()) != 4 or value.is_graph_input() for value in self.inputs
+        ):
+            return None
+        shapes = {name_of(value): dims(value) for value in self.inputs}
+        others = {name_of(value): static_shape(value) or () for value in self.model.graph.outputs}
+        try:
+            return identify(self.session(), shapes, output, input_size, others)
+        except InputError:  # ONNX Runtime lacks one of its operators, which the build will say.
+            return None
+
+
+def find_detector(model: ir.Model, input_size: tuple[int, int], last_host_part: Collection[ir.Node]) -> TaskSpec | None:
+    """The first output that is a known detector's, if any is."""
+    for output in model.graph.outputs:
+        if len(output.shape or ()) != 3:
+            continue
+        whole = _Tail(model, output, _is_prediction)
+        if (table := _table_in(whole)) is None:
+            continue
+        task = _Tail(model, table, _is_prediction).identify(name_of(output), input_size)
+        if task and table is not output:
+            task = _with_selection(task, whole)
+        if task:
+            is_replaceable = set(last_host_part) >= {table.producer(), output.producer()}
+            if is_replaceable and (task.selection or not task.selects):
+                task = replace(task, dla_head=_head_at(task, model, table, set(last_host_part)))
+            return task
+    return None
+
+
+def _is_prediction(value: ir.Value) -> bool:
+    """Whether a last convolution makes it, with any gain and offset. DFL's fixed convolution is not one."""
+    if node := made_by(value, "Mul", "Add", "BatchNormalization"):
+        return len(computed := activations(node)) == 1 and _is_prediction(computed[0])
+    if not (node := made_by(value, *CONVOLUTIONS)):
+        return False
+    source = node.inputs[0]
+    while shuffle := made_by(source, *SHUFFLES):
+        source = shuffle.inputs[0]
+    return not made_by(source, "Softmax")
+
+
+def _table_in(tail: _Tail) -> ir.Value | None:
+    """The output, or if the graph selects, the first tensor that has all of every cell."""
+    selected = after_discontinuity(tail.nodes)
+    if name_of(tail.output) not in selected:
+        return tail.output
+    origins = {value: {value} for value in tail.inputs}
+    for node in tail.nodes:
+        origins.update(dict.fromkeys(node.outputs, set().union(*(origins.get(value, ()) for value in reads(node)))))
+        value = node.outputs[0]
+        is_whole = node.op_type == "Concat" and len(origins[value]) == len(tail.inputs)
+        if is_whole and value.name not in selected and len(static_shape(value) or ()) == 3 and _is_decoded(value, tail):
+            return value
+    return None
+
+
+def _is_decoded(value: ir.Value, tail: _Tail) -> bool:
+    """Older heads join their raw levels first, and split them again to decode."""
+    return any(node.op_type == "Sigmoid" for node in _Tail(tail.model, value, _is_prediction).nodes)
+
+
+def _head_at(task: TaskSpec, model: ir.Model, table: ir.Value, host_part: Collection[ir.Node]) -> Head | None:
+    """The head as the host part gets it, which may be after the DLA has applied its Sigmoids."""
+    tail = _Tail(model, table, lambda value: value.producer() not in host_part or _is_prediction(value))
+    if task.head is None or any(value.producer() in host_part for value in tail.inputs):
+        return None
+    if set(map(name_of, tail.inputs)) == set(task.head.tensors):
+        return task.head
+    found = tail.identify(task.outputs[0], task.input_size)
+    is_same = found and (found.kind, found.classes, found.boxes == "raw") == (
+        task.kind,
+        task.classes,
+        task.boxes == "raw",
+    )
+    return found.head if found and is_same else None
+
+
+def _with_selection(table_task: TaskSpec, whole: _Tail) -> TaskSpec | None:
+    """The task of a graph that selects, if its rows prove to be the box, confidence, class and extras of cells."""
+    assert table_task.head is not None
+    head, shape = table_task.head, static_shape(whole.output)
+    extras = head.levels[0].extras
+    boxes = "xywh" if table_task.kind == "obb" else "xyxy"
+    task = replace(table_task, selects=True, channels_last=True, objectness=False, boxes=boxes)
+    tensors = _scene(head, whole.inputs)
+    try:
+        rows = whole.session()(tensors)[:1]
+    except InputError:
+        return None
+    if rows.ndim != 3 or rows.shape[2] != 6 + (extras.count if extras else 0):
+        return None
+    outputs = {name: np.zeros((1, 1, 1, 1)) for name in task.outputs} | {task.outputs[0]: rows}
+    asked = SelectionRule(confidence=0.02, limit=rows.shape[1] if shape is None else shape[1])
+    (theirs,) = decode(task, outputs, confidence=asked.confidence, limit=asked.limit)
+
+    def ours(selection: SelectionRule) -> Detections:
+        decoder = CellDecoder(replace(task, selection=selection), head, asked)
+        return decoder.from_tensors(tensors, 0, np.zeros((1, 1, 1)) if task.kind == "segment" else None)
+
+    if not len(theirs) or not _among(theirs, ours(replace(asked, multi_label=True))):
+        return None
+    for selection in _selections(whole.nodes, asked.limit):
+        if len(found := ours(selection)) == len(theirs) and _among(theirs, found):
+            return replace(task, selection=selection)
+    return task
+
+
+def _scene(head: Head, inputs: Sequence[ir.Value]) -> dict[str, Array]:
+    """Raw values for a few crowded objects of two classes, on which the ways of selecting differ."""
+    random = np.random.default_rng(0)
+    tensors = {name_of(value): random.normal(1, 0.2, dims(value)).astype(np.float32) for value in inputs}
+    for level in head.levels:
+        scores = tensors[level.scores.tensor][:, level.scores.start : level.scores.stop]
+        scores[:] = -20
+        crowd = scores[:, -2:, :4, : _OBJECTS_A_LEVEL // 4]
+        crowd[:] = random.uniform(-3, 3, crowd.shape)
+    return tensors
+
+
+def _selections(nodes: Sequence[ir.Node], limit: int) -> Iterator[SelectionRule]:
+    """The selections that these nodes may be making."""
+    suppressions = [node for node in nodes if node.op_type == "NonMaxSuppression"]
+    if not suppressions:
+        yield from (SelectionRule(limit=limit, multi_label=multi_label) for multi_label in (True, False))
+        return
+    ious = [constant(optional_input(node, 3)) for node in suppressions]
+    bounds = [constant(node.inputs[1]) for node in nodes if node.op_type == "Greater"]
+    for iou in {float(each.item()) for each in ious if each is not None}:
+        for least in {float(each.item()) for each in bounds if each is not None and each.size == 1}:
+            yield SelectionRule(confidence=least, iou=iou, limit=limit)
+
+
+def _among(some: Detections, others: Detections) -> bool:
+    def rows(found: Detections) -> Array:
+        extras = found.masks.coefficients if found.masks else found.keypoints
+        columns = [found.xyxy, found.confidence[:, None] * 100, found.class_id[:, None]]
+        return np.hstack(columns if extras is None else [*columns, extras.reshape(len(found), -1)])
+
+    matches: Array = np.isclose(rows(some)[:, None], rows(others), rtol=1e-4, atol=1e-2)
+    return bool(np.all(np.any(np.all(matches, axis=2), axis=1)))

@@ -1,0 +1,121 @@
+"""Which task the compiler finds in a graph."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from dla_toolkit.compiler import pipeline
+from dla_toolkit.errors import InputError
+from dla_toolkit.loadable.preprocess import PRESETS
+from dla_toolkit.loadable.task import SelectionRule, stated_names
+from dla_toolkit.tasks.decoding import decode
+from tests import yolos
+from tests.stages import run_until
+from tests.tiny import Tiny, run
+
+ULTRALYTICS = {"author": "Ultralytics", "task": "detect", "names": "{0: 'cat', 1: 'dog', 2: 'émeu'}"}
+
+
+def interface_of(path, **options):
+    return run_until(pipeline.recognize_task, path, allow_host=True, **options).loaded.interface
+
+
+@pytest.mark.parametrize(
+    ("head", "expected"),
+    [
+        ("v8", {"kind": "detect", "classes": 3, "boxes": "xywh", "objectness": False, "input_size": yolos.SIZE}),
+        ("v8-segment", {"kind": "segment", "classes": 3, "outputs": ("output", "prototypes")}),
+        ("v8-pose", {"kind": "pose", "classes": 1, "keypoint_shape": (2, 3)}),
+        ("v8-obb", {"kind": "obb", "classes": 3}),
+        ("26-end-to-end", {"kind": "detect", "selects": True, "selection": SelectionRule(limit=40, multi_label=True)}),
+        ("v5", {"kind": "detect", "classes": 3, "objectness": True, "channels_last": True}),
+        ("x", {"kind": "detect", "boxes": "xywh", "objectness": True}),
+        ("x-undecoded", {"kind": "detect", "boxes": "raw", "objectness": True}),
+    ],
+)
+def test_each_head_is_recognized_with_no_metadata(tmp_path, head, expected):
+    task = interface_of(yolos.HEADS[head](tmp_path / "m.onnx")).task
+    assert {name: getattr(task, name) for name in expected} == expected
+
+
+def test_anchors_come_from_the_graph(tmp_path):
+    levels = interface_of(yolos.yolov5(tmp_path / "m.onnx")).task.head.levels
+    assert [(level.stride, level.anchor) for level in levels] == [
+        (stride, anchor) for stride, anchors in zip(yolos.STRIDES, yolos.ANCHORS, strict=True) for anchor in anchors
+    ]
+
+
+def test_undecoded_boxes_are_decoded_as_the_graph_would(tmp_path):
+    feeds = {"images": np.random.default_rng(0).random((1, 3, 64, 96), np.float32)}
+    found = []
+    for decoded in (True, False):
+        path = yolos.yolox(tmp_path / f"{decoded}.onnx", decoded=decoded)
+        found += decode(interface_of(path).task, {"output": run(ir.load(path), feeds)[0]})
+    assert len(found[0]) > 5
+    np.testing.assert_allclose(found[1].xyxy, found[0].xyxy, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda net, boxes: net.Div(boxes, 96.0),
+        lambda net, boxes: net.Gather(boxes, [1, 0, 3, 2], axis=1),
+        lambda net, boxes: net.Add(boxes, np.float32(np.arange(120) == 77)),
+    ],
+    ids=["normalized", "y first", "one cell moved"],
+)
+def test_a_head_that_only_looks_known_is_not_guessed_at(tmp_path, spoil):
+    path = yolos.yolov8(tmp_path / "m.onnx", spoil=spoil, metadata=ULTRALYTICS)
+    assert interface_of(path).task is None
+    with pytest.raises(InputError, match="decode function"):
+        interface_of(path, task="detect")
+
+
+def _pooled(net, x):
+    return net.Flatten(net.GlobalAveragePool(x))
+
+
+def _enlarged(net, x, channels):
+    return net.Resize(net.conv(x, channels), None, np.float32([1, 1, 2, 2]), mode="linear")
+
+
+@pytest.mark.parametrize(
+    ("end", "expected"),
+    [
+        (lambda net, x: net.Gemm(_pooled(net, x), net.weights(8, 5)), ("classify", 5, "logits")),
+        (lambda net, x: net.Softmax(_pooled(net, x), axis=1), ("classify", 8, "probabilities")),
+        (_pooled, ("embed", 0, "probabilities")),
+        (lambda net, x: _enlarged(net, x, 5), ("semantic", 5, "logits")),
+        (lambda net, x: net.ArgMax(_enlarged(net, x, 5), axis=1, keepdims=0), ("semantic", 5, "labels")),
+        (lambda net, x: net.Softmax(net.Transpose(x, perm=[0, 2, 3, 1]), axis=3), ("semantic", 8, "probabilities")),
+        (lambda net, x: _enlarged(net, x, 3), None),
+        (lambda net, x: net.Sigmoid(net.conv(x, 1)), None),
+    ],
+)
+def test_other_tasks_go_by_the_last_layers(tmp_path, end, expected):
+    net = Tiny()
+    path = net.save(tmp_path / "m.onnx", end(net, net.Relu(net.conv(net.input(1, 3, 12, 16), 8))))
+    task = interface_of(path).task
+    assert (task and (task.kind, task.classes, task.scores)) == expected
+
+
+def test_the_option_settles_what_the_graph_cannot(tmp_path):
+    net = Tiny()
+    path = net.save(tmp_path / "m.onnx", net.Sigmoid(net.conv(net.input(1, 3, 12, 16), 1)))
+    task = interface_of(path, task="semantic").task
+    (found,) = decode(task, {task.outputs[0]: np.float32([0.4, 0.6]).repeat(96).reshape(1, 1, 12, 16)})
+    assert found.class_id.tolist() == [[0] * 16] * 6 + [[1] * 16] * 6
+    with pytest.raises(InputError, match="cannot be for classify"):
+        interface_of(path, task="classify")
+
+
+def test_metadata_gives_the_names_and_the_preprocessing(tmp_path):
+    path = yolos.yolov8(tmp_path / "m.onnx", metadata=ULTRALYTICS)
+    interface = interface_of(path, image_input="bgr")
+    assert (interface.task.names, interface.preprocess) == (("cat", "dog", "émeu"), PRESETS["yolo"])
+    assert interface_of(path, preprocess="imagenet").preprocess == PRESETS["imagenet"]
+
+
+@pytest.mark.parametrize("text", ["", "7", "{1: 'a'}", "__import__('os')", "{'a': 0}", "(" * 500])
+def test_names_that_cannot_be_read_are_left_out(text):
+    assert stated_names({"names": text}) == ()
