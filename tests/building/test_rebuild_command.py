@@ -43,6 +43,7 @@ VALUES = {
     "min_sqnr": st.floats(-99, 99),
     "preprocess": st.sampled_from(["imagenet", "yolo", "yolox"]) | st.builds(Preprocess, **SPEC),
     "image_input": st.sampled_from(["rgb", "grey"]),
+    "task": st.sampled_from(["detect", "embed"]),
 }
 
 
