@@ -19,6 +19,18 @@ def _is_shown() -> bool:
     return sys.stderr.isatty() and logging.getLogger("dla_toolkit").level <= logging.INFO
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Holds back the notices of work that is only a step of something else, unless every detail is asked for."""
+    logger = logging.getLogger("dla_toolkit")
+    level = logger.level
+    logger.setLevel(logging.WARNING if level == logging.INFO else level)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Shown on a terminal only, unless the log level has been raised to silence notices."""
     if not _is_shown():

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from dla_toolkit._util.text import bytes_text, device_text
+from dla_toolkit._util.text import bytes_text, device_text, plural
 from dla_toolkit.bench.benchmark import BenchReport, Conditions
 from dla_toolkit.cli.output import print_table, print_text
 
@@ -12,12 +12,13 @@ def print_report(report: BenchReport) -> None:
     conditions, summary = report.conditions, report.summary
     for average in report.average_latencies_ms or ():
         print_text(f"Average on {conditions.settings.avg_runs} runs: latency {average:.6g} ms")
-    print_text(_conditions_text(conditions))
+    if conditions.note:  # On the virtual DLA this is the answer, and the throughput is not.
+        print_text(conditions.note)
     rates = {"Throughput": report.throughput}
     if len(conditions.cores) > 1:
         rates |= {f"  core {core}": rate for core, rate in report.throughput_by_core.items()}
     for label, rate in rates.items():
-        print_text(f"{label}: {rate.submissions_per_s:.6g} qps, {rate.images_per_s:.6g} images/s")
+        print_text(f"{label}: {rate.submissions_per_s:.1f} qps, {rate.images_per_s:.1f} images/s")
     stages = {
         "Latency": summary.latency_ms,
         "Packing": summary.packing_ms,
@@ -30,7 +31,7 @@ def print_report(report: BenchReport) -> None:
     print_table(
         ["ms", "min", "max", "mean", "median", *(f"{p}%" for p in summary.latency_ms.percentiles)],
         [
-            [label, *(f"{value:.4g}" for value in (t.min, t.max, t.mean, t.median, *t.percentiles.values()))]
+            [label, *(f"{value:.3f}" for value in (t.min, t.max, t.mean, t.median, *t.percentiles.values()))]
             for label, t in stages.items()
             if t
         ],
@@ -42,8 +43,7 @@ def print_report(report: BenchReport) -> None:
             f"Energy: {energy.millijoules_per_submission:.3g} mJ a submission above idle "
             f"({energy.running_w:.3g} W against {energy.idle_w:.3g} W on {energy.rail}, which feeds the CPU too)."
         )
-    if conditions.note:
-        print_text(conditions.note)
+    print_text(_conditions_text(conditions))
 
 
 def print_dump(kind: str, document: Any) -> None:
@@ -63,7 +63,7 @@ def _conditions_text(conditions: Conditions) -> str:
     details = [
         conditions.precision and conditions.precision.upper(),
         f"batch {conditions.batch}",
-        f"{conditions.settings.streams} stream(s)",
+        plural(conditions.settings.streams or 1, "stream"),
         conditions.board,
         conditions.l4t and f"L4T {conditions.l4t}",
         conditions.tensorrt and f"TensorRT {conditions.tensorrt}",

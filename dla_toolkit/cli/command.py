@@ -4,6 +4,7 @@ import collections
 import logging
 import shlex
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -66,6 +67,15 @@ def print_next(name: str, *arguments: object, carry: bool = False) -> None:
         log.info("Next: %s", command_line(name, *arguments, carry=carry))
 
 
+def print_next_build(model: str, *more: str) -> None:
+    """The build of a model or a prepared folder that this command has looked at, with the same options."""
+    given = click.get_current_context().params
+    has_scales = given.get("calibration_data") or given.get("calibration_cache")
+    if given.get("precision") == "int8" and not has_scales and not Path(model).is_dir():
+        more += ("--calibration-data", "YOUR_PICTURES")
+    print_next("build-loadable", model, *more, "-o", f"{Path(model).resolve().stem}.dla", carry=True)
+
+
 def _typed_options(context: click.Context, wanted: set[str]) -> Iterator[str]:
     given: dict[str, Any] = context.meta[_GIVEN]
     for option in context.command.params:
@@ -73,6 +83,6 @@ def _typed_options(context: click.Context, wanted: set[str]) -> Iterator[str]:
             continue
         value = given.get(str(option.name))
         if option.is_flag and isinstance(value, bool):
-            yield (option.opts if value == option.flag_value else option.secondary_opts)[-1]
+            yield (option.opts if value else option.secondary_opts or option.opts)[-1]
         elif isinstance(value, str | list):
             yield from (f"{option.opts[-1]}={each}" for each in ([value] if isinstance(value, str) else value))

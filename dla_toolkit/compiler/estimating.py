@@ -45,7 +45,7 @@ def estimate(
     source, options = from_pytorch(model, example_inputs, options)
     if files.is_path(source):
         source = files.as_path(source, "model")
-    if isinstance(source, Loadable) or (isinstance(source, Path) and _is_built(source)):
+    if isinstance(source, Loadable) or (isinstance(source, Path) and is_built(source)):
         return _of_loadable(Loadable.open(source), hardware, options)
     if isinstance(source, Path) and source.is_dir():
         ready = prepared.load(source, options)
@@ -71,7 +71,7 @@ def stored_layers(loadable: Loadable) -> list[HardwareLayer]:
     return [HardwareLayer.from_text(text) for text in loadable.manifest.hardware_layers] if loadable.manifest else []
 
 
-def _is_built(path: Path) -> bool:
+def is_built(path: Path) -> bool:
     """An ONNX file need not be named as one."""
     return is_loadable(path) and (path.is_dir() or path.suffix == ".dla" or files.exists(manifest_path(path)))
 

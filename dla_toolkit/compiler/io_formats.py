@@ -1,5 +1,6 @@
 """Chooses the format and precision of each input and output of a loadable."""
 
+import collections
 import dataclasses
 import logging
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from msgspec.structs import replace
 
 from dla_toolkit._util.options import option
-from dla_toolkit._util.text import bytes_text
+from dla_toolkit._util.text import bytes_text, names_text
 from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.ir.ops import QDQ
 from dla_toolkit.compiler.ir.query import attribute
@@ -87,11 +88,16 @@ def check_pictures(plan: Plan) -> None:
 
 
 def announce_formats(plan: Plan) -> None:
+    """A line for each side and format."""
+    groups = collections.defaultdict(list)
     for graph in plan.dla_graphs:
         for side, bindings in (("Input", graph.inputs), ("Output", graph.outputs)):
             for binding in bindings:
-                size = bytes_text(binding.layout.size)
-                log.info("%s %r is %s:%s, %s.", side, binding.name, binding.precision, binding.format, size)
+                groups[side, f"{binding.precision}:{binding.format}"].append(binding)
+    for (side, form), members in groups.items():
+        names = names_text((each.name for each in members), len(members) if log.isEnabledFor(logging.DEBUG) else 3)
+        subject = f"{side} {names} is" if len(members) == 1 else f"{side}s {names} are"
+        log.info("%s %s, %s.", subject, form, bytes_text(sum(each.layout.size for each in members)))
 
 
 def asked_format(plan: Plan, options: ModelOptions, binding: Binding, side: Side) -> IoFormat | None:

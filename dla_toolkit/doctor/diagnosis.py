@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 from dla_toolkit import __version__, system
+from dla_toolkit._util.progress import quiet
 from dla_toolkit.doctor import causes, probe
 from dla_toolkit.errors import DlaError
 from dla_toolkit.remote.client import RemoteSource, connect
@@ -138,7 +139,8 @@ def _build(sample: Path, target: Literal["tensorrt", "virtual"]) -> list[Problem
     try:
         from dla_toolkit.building import build_loadable
 
-        build_loadable(target=target).save(sample)
+        with quiet():
+            build_loadable(target=target).save(sample)
     except ImportError as error:
         return [_no_compiler(error)]
     except DlaError as error:

@@ -72,7 +72,7 @@ def interface_of(context: Context, preprocess: Preprocess | str | None = None) -
     """The context's, with `preprocess` if the loadable was built without any."""
     interface = with_preprocess(context.interface, preprocess)
     if interface.preprocess:
-        log.info("Pictures become input %r by: %s.", interface.inputs[0].name, interface.preprocess)
+        log.debug("Pictures become input %r by: %s.", interface.inputs[0].name, interface.preprocess)
     return interface
 
 

@@ -3,17 +3,22 @@
 import collections
 import html
 import math
+import re
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from string import Template
 from typing import Any
 
-from dla_toolkit._util.options import option
-from dla_toolkit._util.text import printable, shape_text
+from dla_toolkit._util.options import flag, option
+from dla_toolkit._util.progress import quiet
+from dla_toolkit._util.text import plural, printable, shape_text
 from dla_toolkit.compiler import pipeline
 from dla_toolkit.compiler.estimating import stored_layers
 from dla_toolkit.compiler.frontend.pytorch import exported_for
+from dla_toolkit.compiler.ir.query import origins
+from dla_toolkit.compiler.numerics.int8_model import layer_nodes
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES
@@ -32,6 +37,7 @@ from dla_toolkit.types import Feeds
 _PLOT_WIDTH, _PLOT_HEIGHT, _MARGIN = 1000, 180, 52
 _SPARK_WIDTH, _SPARK_HEIGHT = 144, 22
 _BAR_WIDTH = 72
+_LABELLED = 3
 _NOISE_CONTRAST = 0.5
 
 
@@ -55,14 +61,24 @@ def explain_layers(
     stored = RecipeFile.from_bytes(content)
     options = ModelOptions.from_stored({**stored.options, "jetpack": opened.manifest.build.jetpack}, opened.name)
     model = exported_for(model, opened)
-    plan = pipeline.run(pipeline.Compilation(model, options), until=pipeline.set_io_precisions).float_plan
+    with quiet():
+        plan = pipeline.run(pipeline.Compilation(model, options), until=pipeline.set_io_precisions).float_plan
     plan.interface = with_preprocess(plan.interface, preprocess)
     samples, inputs = _samples(opened, plan, data)
     ranges = opened.manifest.accuracy.working_ranges if opened.manifest.accuracy else {}
     found = explain(plan, stored.recipes, opened.manifest.int8.weights, samples, ranges)
     shares = _time_shares(opened)
     found = replace(found, layers=[replace(row, time_share=shares.get(row.name)) for row in found.layers])
-    return LayerReport(**vars(found), loadable=opened.name, inputs=inputs)
+    return LayerReport(**vars(found), loadable=opened.name, inputs=inputs, pins=_pins(plan, found.layers))
+
+
+def _pins(plan: Plan, layers: Sequence[LayerRow]) -> tuple[str, ...]:
+    """The worst INT8 layer and its readers: its result is rounded unless they are all in FP16."""
+    worst = next((row.name for row in layers if row.precision == "int8" and row.operators != "input"), None)
+    nodes = (node for part in plan.dla_graphs for node in part.model.graph if origins(node)[0] == worst)
+    layer = [member for node in nodes for member in layer_nodes(node)]
+    readers = (reader for node in layer for reader in node.successors())
+    return tuple(dict.fromkeys(origins(node)[0] for node in (*layer, *readers)))
 
 
 def _time_shares(loadable: Loadable) -> dict[str, float]:
@@ -93,7 +109,14 @@ class LayerReport(Explanation):
 
     loadable: str
     inputs: str
+    pins: tuple[str, ...] = ()
+    """The layers to keep in FP16, so that the worst one no longer adds its error."""
     device: str = "simulation"
+
+    def pins_option(self) -> str:
+        """The pins as an option to paste into a shell."""
+        escaped = (re.sub(r"([,\\\s])", r"\\\1", name) for name in self.pins)
+        return f"{flag('layer_precision')} {shlex.quote(','.join(f'{name}:fp16' for name in escaped))}"
 
     def tables(self) -> list[tuple[str, Sequence[str], list[Sequence[str]]]]:
         layers: list[Sequence[str]] = [
@@ -120,22 +143,22 @@ class LayerReport(Explanation):
         ]
         return [
             (
-                f"Layers by their own error, simulated on {self.samples_for_errors} sample(s) of {self.inputs}",
+                f"Layers by their own error, simulated on {plural(self.samples_for_errors, 'sample')} of {self.inputs}",
                 (
                     "layer",
                     "operators",
                     "precision",
                     "share of error",
                     "SQNR alone",
-                    "weights",
-                    "result",
+                    "from weights",
+                    "from output",
                     "work",
                     "est. time",
                 ),
                 layers,
             ),
             (
-                f"Activations by clipping, simulated on {self.samples} sample(s) of {self.inputs}",
+                f"Activations by clipping, simulated on {plural(self.samples, 'sample')} of {self.inputs}",
                 ("tensor", "shape", "scale", "peak / range", "clipped"),
                 tensors,
             ),
@@ -148,12 +171,13 @@ class LayerReport(Explanation):
         outputs = [(name, _decibels(db)) for name, db in self.outputs.items()]
         return template.substitute(
             loadable=_text(self.loadable),
-            outputs=_table(("output", "SQNR"), outputs, [""] * len(outputs)),
+            outputs=_table(("output", "SQNR"), outputs, "", [""] * len(outputs)),
+            pins=_text(self.pins_option()),
             plot=_plot(sorted(self.layers, key=lambda row: row.position)),
             layers_title=_text(layers[0]),
-            layers=_table(*layers[1:], (_share_bar(row.error_share) for row in self.layers)),
+            layers=_table(*layers[1:], "error", (_share_bar(row.error_share) for row in self.layers)),
             tensors_title=_text(tensors[0]),
-            tensors=_table(*tensors[1:], (_histogram(row.histogram) for row in self.tensors)),
+            tensors=_table(*tensors[1:], "values", (_histogram(row.histogram) for row in self.tensors)),
         )
 
 
@@ -165,13 +189,13 @@ def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], drawings: Iterable[str]) -> str:
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], drawn: str, drawings: Iterable[str]) -> str:
     head = "".join(f"<th>{_text(title)}</th>" for title in header)
     body = (
         "<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + f"<td>{drawing}</td></tr>"
         for row, drawing in zip(rows, drawings, strict=True)
     )
-    return f"<table><thead><tr>{head}<th></th></tr></thead><tbody>\n" + "\n".join(body) + "\n</tbody></table>"
+    return f"<table><thead><tr>{head}<th>{drawn}</th></tr></thead><tbody>\n" + "\n".join(body) + "\n</tbody></table>"
 
 
 def _rectangle(kind: str, x: float, y: float, width: float, height: float, title: str = "") -> str:
@@ -210,6 +234,11 @@ def _plot(rows: Sequence[LayerRow]) -> str:
         if row.sqnr_db is not None and row.weights_sqnr_db is not None:
             own = height * 10 ** ((row.sqnr_db - row.weights_sqnr_db) / 10)
             shapes.append(_rectangle("weights", x, _PLOT_HEIGHT - height, width * 0.85, own, tip))
+    for rank, row in enumerate(sorted(rows, key=lambda row: -row.error_share)[:_LABELLED]):
+        x = _MARGIN + (rows.index(row) + 0.5) * width
+        y, is_left = _PLOT_HEIGHT * (1 - row.error_share / top), x < _PLOT_WIDTH / 2
+        place = f'x="{x + (width + 4) * (1 if is_left else -1):.1f}" y="{max(y + 10, 10 + 14 * rank):.1f}"'
+        shapes.append(f'<text {place} text-anchor="{"start" if is_left else "end"}">{_text(row.name[-60:])}</text>')
     for x, anchor, row in ((_MARGIN, "start", rows[0]), (_PLOT_WIDTH, "end", rows[-1])):
         shapes.append(f'<text x="{x}" y="{_PLOT_HEIGHT + 18}" text-anchor="{anchor}">{_text(row.name[-60:])}</text>')
     box = f"0 -10 {_PLOT_WIDTH} {_PLOT_HEIGHT + 34}"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dla_toolkit.cli.command import section
+from dla_toolkit.cli.command import print_next, section
 from dla_toolkit.cli.options import (
     device_options,
     input_data,
@@ -75,6 +75,7 @@ def command(source: str, inputs: tuple[str, ...], remote: str | None, as_json: b
     """
     from dla_toolkit._util.values import from_keywords
     from dla_toolkit.bench.settings import Settings
+    from dla_toolkit.loadable.bundle import is_loadable
 
     sweep = {name: options.pop(name) for name in _SWEEP}
     exports = {kind: path for kind in _EXPORTS if (path := options.pop(f"export_{kind}"))}
@@ -86,6 +87,8 @@ def command(source: str, inputs: tuple[str, ...], remote: str | None, as_json: b
     if not any(sweep.values()):
         result = _measure(source, inputs, from_keywords(Settings, timing), options, remote)
         _report(result, exports, dumps, detailed, as_json)
+        if result.report.conditions.precision:  # A loadable with no manifest tells too little.
+            print_next("estimate", source, carry=not is_loadable(source))
     elif inputs or exports or dumps or options.pop("output"):
         raise InputError(
             "A sweep takes no --input, --output, --dump-* or trtexec export. Use --export-csv or --export-json."

@@ -1,6 +1,7 @@
 """The commands that run the compiler, each further than the last: check, prepare and build-loadable."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -8,7 +9,7 @@ import click
 import dla_toolkit
 from dla_toolkit._util.options import PYTHON_ONLY
 from dla_toolkit._util.text import bytes_text
-from dla_toolkit.cli.command import Command
+from dla_toolkit.cli.command import Command, print_next, print_next_build
 from dla_toolkit.cli.options import model_options, remote_option, target_options
 from dla_toolkit.cli.output import output_options, print_result
 from dla_toolkit.cli.trtexec import TrtexecCommand
@@ -25,6 +26,7 @@ def check(model: str, as_is: bool, as_json: bool, **options: Any) -> None:
     print_result(as_json, report, str(report))
     if not report:
         sys.exit(DoesNotFitError.exit_status)
+    print_next_build(model)
 
 
 @click.command(cls=Command)
@@ -40,6 +42,7 @@ def prepare(model: str, output: str, as_json: bool, **options: Any) -> None:
     plan = read_json(folder / PLAN, "plan", dict[str, Any])
     written = ", ".join(part["file"] for part in plan["parts"])
     print_result(as_json, {"output": str(folder), **plan}, f"Wrote {folder}: {written} and {PLAN}.")
+    print_next("build-loadable", folder, "-o", f"{Path(model).stem}.dla")
 
 
 def _refuse_python_only(_context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> None:
@@ -67,7 +70,8 @@ def build_loadable(model: str | None, output: str, as_json: bool, **options: Any
     assert loadable.manifest
     build, size = loadable.manifest.build, sum(map(len, loadable.contents))
     device = "the virtual DLA" if build.target == "virtual" else f"DLA, by TensorRT {build.tensorrt}"
-    parts = f", {len(loadable.contents)} parts" if loadable.is_split else ""
+    parts = f", a folder of {len(loadable.contents)} parts" if loadable.is_split else ""
     text = f"Wrote {output} for {device}: {build.precision.upper()}{parts}, {bytes_text(size)}."
     text += "".join(f"\nSince TensorRT refuses the first form, it has {each}." for each in build.workarounds)
     print_result(as_json, {"output": output, "target": build.target, "size": size, "manifest": loadable.manifest}, text)
+    print_next("verify", output, *(["--remote", options["remote"]] if options["remote"] else []))

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from dla_toolkit.cli.command import Command
+from dla_toolkit.cli.command import Command, print_next
 from dla_toolkit.cli.options import remote_option
 from dla_toolkit.cli.output import output_options, print_result
 from dla_toolkit.doctor.diagnosis import Diagnosis, diagnose
@@ -22,9 +22,10 @@ def command(remote: str | None, as_json: bool) -> None:
     found = diagnose(remote=remote)
     rows = ({"Remote": remote} if remote else {}) | _facts(found)
     facts = "\n".join(f"{name:<12}{text}" for name, text in rows.items())
-    print_result(as_json, found, f"{facts}\n\n{_verdict(found, remote)}")
+    print_result(as_json, found, f"{_verdict(found, remote)}\n\n{facts}")
     if not found:
         sys.exit(MachineError.exit_status)
+    print_next("check", "YOUR_MODEL.onnx")
 
 
 def _facts(found: Diagnosis) -> dict[str, str]:

@@ -1,13 +1,14 @@
 """The estimate command."""
 
+from pathlib import Path
 from typing import Any
 
 import click
 
 import dla_toolkit
-from dla_toolkit.cli.command import Command
+from dla_toolkit.cli.command import Command, print_next, print_next_build
 from dla_toolkit.cli.options import model_options
-from dla_toolkit.cli.output import output_options, print_result
+from dla_toolkit.cli.output import is_verbose, output_options, print_result
 
 
 @click.command(cls=Command)
@@ -28,5 +29,11 @@ def command(model: str, all_layers: bool, as_json: bool, **options: Any) -> None
 
     Needs no board, and no calibration data even in INT8.
     """
+    from dla_toolkit.compiler.estimating import is_built
+
     found = dla_toolkit.estimate(model, **options)
-    print_result(as_json, found, found.text(None) if all_layers else found.text())
+    print_result(as_json, found, found.text(None) if all_layers or is_verbose() else found.text())
+    if is_built(Path(model)):
+        print_next("bench", model)
+    else:
+        print_next_build(model)

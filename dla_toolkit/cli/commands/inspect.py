@@ -1,13 +1,17 @@
 """The inspect command."""
 
+import shlex
+from pathlib import Path
+
 import click
 
-from dla_toolkit._util.text import bytes_text, printable, shape_text
-from dla_toolkit.cli.command import Command
-from dla_toolkit.cli.output import output_options, print_json, print_table, print_text
+from dla_toolkit._util.text import bytes_text, names_text, printable, shape_text
+from dla_toolkit.cli.command import Command, print_next
+from dla_toolkit.cli.output import is_verbose, output_options, print_json, print_table, print_text
 from dla_toolkit.loadable.inspection import PartReport, TensorReport, inspect_loadable
 from dla_toolkit.loadable.manifest import Manifest
 
+_FEW_LAYERS = 10
 _DEVICE = {"dla": "DLA", "virtual": "the virtual DLA"}
 _POOL = {"sram": "SRAM", "local_dram": "local DRAM", "global_dram": "global DRAM"}
 
@@ -23,12 +27,16 @@ def command(loadable: str, as_json: bool) -> None:
         return
     _print_part(report)
     if report.manifest:
-        _print_manifest(report.manifest)
+        _print_manifest(report.manifest, Path(loadable).resolve().name)
     else:
         _print_line("No manifest: INT8 scales and the model's own shapes are not known.")
-    for part in report.parts:
-        _print_line("")
-        _print_part(part)
+    if is_verbose():
+        for part in report.parts:
+            _print_line("")
+            _print_part(part)
+    elif report.parts:
+        _print_line(f"Parts (details with --verbose): {names_text((str(part.file) for part in report.parts), 8)}")
+    print_next("verify", loadable)
 
 
 def _print_part(part: PartReport) -> None:
@@ -39,7 +47,9 @@ def _print_part(part: PartReport) -> None:
     print_table(["", "name", "shape", "type", "format", "bytes", "strides", "scale", "in the model"], rows)
     if part.pools:
         _print_line("Pools: " + ", ".join(f"{_POOL[pool]} {bytes_text(size)}" for pool, size in part.pools.items()))
-    if part.layers:
+    if part.layers and len(part.layers) > _FEW_LAYERS and not is_verbose():
+        _print_line(f"Layers (names with --verbose): {len(part.layers)}")
+    elif part.layers:
         _print_line(f"Layers ({len(part.layers)}):")
         print_text("\n".join(f"  {printable(layer)}" for layer in part.layers))
 
@@ -58,14 +68,14 @@ def _row(side: str, tensor: TensorReport) -> list[object]:
     ]
 
 
-def _print_manifest(manifest: Manifest) -> None:
+def _print_manifest(manifest: Manifest, name: str) -> None:
     build, interface = manifest.build, manifest.interface
     machine = {"JetPack": build.jetpack, "chip": build.chip, "L4T": build.l4t, "TensorRT": build.tensorrt}
     facts = ", ".join(f"{name} {value}" for name, value in machine.items() if value)
     _print_line(
         f"Built from {build.model or 'the sample'} in {build.precision} by dla_toolkit {build.toolkit} ({facts})"
     )
-    _print_line(f"Command: {build.command}")
+    _print_line(f"Command: {build.command} -o {shlex.quote(name)}")
     if interface.task:
         _print_line(f"Task: {interface.task}")
     if interface.preprocess:

@@ -3,7 +3,7 @@
 import click
 
 import dla_toolkit
-from dla_toolkit.cli.command import Command
+from dla_toolkit.cli.command import Command, print_next
 from dla_toolkit.cli.output import output_options, print_result
 
 
@@ -17,3 +17,4 @@ def command(destination: str, as_json: bool) -> None:
     """
     python = dla_toolkit.install_remote(destination)
     print_result(as_json, {"destination": destination, "python": python}, f"Installed on {destination}: {python}")
+    print_next("doctor", "--remote", destination)

@@ -27,7 +27,13 @@ if TYPE_CHECKING:
 @click.option("--list", "only_list", is_flag=True, help="Show the chosen cases, and run nothing.")
 @click.option("--merge", is_flag=True, help="The files are results: join them, and run nothing.")
 @click.option("--baseline", metavar="FILE", help="Earlier results. A slower case fails.")
-@click.option("--max-regression", type=click.FloatRange(0), default=10.0, metavar="PERCENT", show_default=True)
+@click.option(
+    "--max-regression",
+    type=click.FloatRange(0),
+    default=10.0,
+    metavar="PERCENT",
+    help="How much slower than the baseline a case may be. [default: 10]",
+)
 @click.option("--cache", metavar="DIR", help="For builds and downloads. [default: ~/.cache/dla_toolkit/suite]")
 @click.option("--restart", is_flag=True, help="Do not resume an interrupted run.")
 @list_option("--remote", metavar="[DEVICE=]DESTINATION", help="Share the cases among these machines, through your ssh.")

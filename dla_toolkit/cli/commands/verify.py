@@ -1,22 +1,31 @@
 """The verify command."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from dla_toolkit._util.text import device_text
-from dla_toolkit.cli.command import Command
+from dla_toolkit._util.text import device_text, plural
+from dla_toolkit.cli.command import Command, print_next
 from dla_toolkit.cli.options import core_option, device_options, preprocess_options, remote_option, take_preprocess
-from dla_toolkit.cli.output import output_options, print_json, print_table, print_text
+from dla_toolkit.cli.output import is_verbose, output_options, print_json, print_table, print_text
 from dla_toolkit.errors import MismatchError
 
 if TYPE_CHECKING:
+    from dla_toolkit.verify.comparison import TensorResult
+    from dla_toolkit.verify.layers import LayerReport
     from dla_toolkit.verify.verification import Verification
 
+_MOST_TENSORS = 4
+_MOST_ROWS = (10, 3)
+_LEGEND = (
+    "SQNR is the signal-to-noise ratio against the reference, so higher is closer. A pass means that the device\n"
+    "computes what was built. Whether that is accurate enough for your task is for `evaluate` to say."
+)
+_MAIN_COLUMNS = {"SQNR": "sqnr_db", "needs": "required_db"}
 _COLUMNS = {
-    "SQNR": "sqnr_db",
-    "needs": "required_db",
+    **_MAIN_COLUMNS,
     "worst sample": "worst_sample_db",
     "worst slice": "worst_slice_db",
     "plain SQNR": "plain_sqnr_db",
@@ -58,33 +67,49 @@ def command(loadable: str, layers: bool, html: str | None, as_json: bool, **opti
     if as_json:
         print_json({**vars(result), "layers": report})
     else:
-        for title, header, rows in report.tables() if report else ():
-            print_text(f"{title}:")
-            print_table(header, rows)
-            print_text("")
         _print(result)
+        if report:
+            _print_layers(report, html)
     if not result.passed:
         raise SystemExit(MismatchError.exit_status)
+    print_next("bench", loadable, *(["--remote", options["remote"]] if options["remote"] else []))
 
 
 def _print(result: "Verification") -> None:
-    for check in result.checks:
-        print_text(f"Against {check.reference}, on {check.inputs} ({check.samples}):")
-        columns = {
-            title: field
-            for title, field in _COLUMNS.items()
-            if any(getattr(tensor, field) is not None for tensor in check.tensors)
-        }
-        rows = [
-            [t.name, t.verdict, *(_decibels(getattr(t, field)) for field in columns.values())] for t in check.tensors
-        ]
-        print_table(["tensor", "verdict", *columns], rows)
-        for tensor in check.tensors:
-            if tensor.explanation:
-                print_text(f"{tensor.name}: {tensor.verdict}: {tensor.explanation}.")
+    print_text(f"{'PASS' if result.passed else 'FAIL'} on {device_text(result.device, result.core, result.mode)}.")
     if result.build_fault:
         print_text(f"The build itself is broken: {result.build_fault}.")
-    print_text(f"{'PASS' if result.passed else 'FAIL'} on {device_text(result.device, result.core, result.mode)}.")
+    for check in result.checks:
+        print_text(f"Against {check.reference}, on {check.inputs} ({check.samples}):")
+        _print_tensors(check.tensors)
+    if any(tensor.sqnr_db != math.inf for check in result.checks for tensor in check.tensors):
+        print_text(_LEGEND)
+
+
+def _print_tensors(tensors: Sequence["TensorResult"]) -> None:
+    """By default a few: the failures first, then the last, which are the model's own outputs."""
+    shown, columns = tensors, _COLUMNS
+    if not is_verbose():
+        chosen = sorted(tensors, key=lambda tensor: tensor.verdict == "fail")[-_MOST_TENSORS:]
+        shown, columns = [tensor for tensor in tensors if tensor in chosen], _MAIN_COLUMNS
+    columns = {title: field for title, field in columns.items() if any(getattr(t, field) is not None for t in shown)}
+    rows = [[t.name, t.verdict, *(_decibels(getattr(t, field)) for field in columns.values())] for t in shown]
+    print_table(["tensor", "verdict", *columns], rows)
+    if rest := [tensor for tensor in tensors if tensor not in shown]:
+        failed = sum(tensor.verdict == "fail" for tensor in rest)
+        print_text(f"--verbose lists {plural(len(rest), 'more tensor')}, of which {failed or 'none'} failed.")
+    for tensor in shown:
+        if tensor.explanation:
+            print_text(f"{tensor.name}: {tensor.verdict}: {tensor.explanation}.")
+
+
+def _print_layers(report: "LayerReport", html: str | None) -> None:
+    for (title, header, rows), most in zip(report.tables(), _MOST_ROWS, strict=True):
+        print_text(f"\n{title}:")
+        print_table(header, rows if is_verbose() else rows[:most])
+    if report.pins:
+        print_text(f"\nTo keep the worst layer in FP16, build with {report.pins_option()}")
+    print_text(f"Wrote {html}, which has every layer." if html else "--html FILE and --verbose give every layer.")
 
 
 def _decibels(value: float | None) -> str:

@@ -22,8 +22,8 @@ _MACHINE_ADVICE = {
 }
 _ADVICE = {
     **_MACHINE_ADVICE,
-    r"should only have one graph": "The network falls into several DLA graphs. trtexec with --useDLACore=0 "
-    "--allowGPUFallback --verbose, on the part that `prepare` writes, shows where.",
+    r"should only have one graph": "The network falls into several DLA graphs. "
+    "`trtexec --useDLACore=0 --allowGPUFallback --verbose`, on the part that `prepare` writes, shows where.",
     r"Compilation failed.*code:? 2\b": f"{_GAVE_UP} NVIDIA has seen code 2 with pooling layers.",
     r"Compilation failed.*code:? 8\b": f"{_GAVE_UP} Code 8 has been seen with convolutions on very many channels.",
     r"Compilation failed.*code:? 11\b": f"{_GAVE_UP} Code 11 has been seen with INT8 convolutions that build in FP16: "
