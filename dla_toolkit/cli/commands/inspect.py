@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from dla_toolkit._util.text import bytes_text, names_text, printable, shape_text
+from dla_toolkit._util.text import bytes_text, printable, shape_text
 from dla_toolkit.cli.command import Command, print_next
 from dla_toolkit.cli.output import is_verbose, output_options, print_json, print_table, print_text
 from dla_toolkit.loadable.inspection import PartReport, TensorReport, inspect_loadable
@@ -35,14 +35,20 @@ def command(loadable: str, as_json: bool) -> None:
             _print_line("")
             _print_part(part)
     elif report.parts:
-        _print_line(f"Parts (details with --verbose): {names_text((str(part.file) for part in report.parts), 8)}")
+        _print_line("Parts (tensors and layers with --verbose):")
+        for part in report.parts:
+            _print_line(f"  {_headline(part)}")
     print_next("verify", loadable)
 
 
-def _print_part(part: PartReport) -> None:
+def _headline(part: PartReport) -> str:
     kind = {"loadable": f"loadable {part.version}", "split": "split model", "host": "ONNX part"}[part.kind]
     device = _DEVICE[part.device] if part.device else "the host"
-    _print_line(f"{part.file}: {kind} for {device}, {bytes_text(part.file_size)}")
+    return f"{part.file}: {kind} for {device}, {bytes_text(part.file_size)}"
+
+
+def _print_part(part: PartReport) -> None:
+    _print_line(_headline(part))
     rows = [_row("input", tensor) for tensor in part.inputs] + [_row("output", tensor) for tensor in part.outputs]
     print_table(["", "name", "shape", "type", "format", "bytes", "strides", "scale", "in the model"], rows)
     if part.pools:
