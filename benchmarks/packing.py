@@ -29,7 +29,15 @@ VARIANTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "mirrored": lambda x: x[..., ::-1],
     "big-endian": lambda x: x.astype(">f4"),
 }
-SHAPES = [(1, 3, 299, 299), (1, 1, 720, 1281), (1, 144, 37, 53), (1, 21, 256, 256), (4, 2048, 7, 7), (256, 1000, 1, 1)]
+SHAPES = [
+    (1, 3, 299, 299),
+    (1, 3, 544, 960),
+    (1, 1, 720, 1281),
+    (1, 144, 37, 53),
+    (1, 21, 256, 256),
+    (4, 2048, 7, 7),
+    (256, 1000, 1, 1),
+]
 WIDE = [
     *((shape, "float32") for shape in [*SHAPES, (10, *FEATURES[1:]), (10, *IMAGE[1:])]),
     *((shape, variant) for variant in list(VARIANTS)[1:] for shape in [(1, 96, 60, 60), (1, 3, 360, 480)]),

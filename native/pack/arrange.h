@@ -7,6 +7,8 @@
 
 namespace dla::pack {
 
+constexpr Index kAheadBytes = 4096;  // How far ahead a run of blocks is prefetched.
+
 struct Placement {
   Byte* scratch;
   Index scratch_stride;
@@ -117,17 +119,16 @@ void read_transposed(Fixed<Tile> tile, Fixed<Placement> at) {
 // Stores block(0), block(1) and so on, `stride` apart, each filled up with zeros to `bytes`.
 template <class Block>
 [[gnu::always_inline]] inline void store_blocks(Block block, Index count, Byte* to, Index stride, Index bytes) {
-  constexpr Index kAhead = 2048;
   if (bytes == kVecBytes) {
     Index i = 0;
     for (; i + 4 <= count; i += 4) {
-      prefetch<4 * kVecBytes, true>(to + kAhead);
+      prefetch<4 * kVecBytes, true>(to + kAheadBytes);
       for (int j = 0; j < 4; ++j, to += stride) store(to, block(i + j));
     }
     for (; i < count; ++i, to += stride) store(to, block(i));
   } else {
     for (Index i = 0; i < count; ++i, to += stride) {
-      prefetch<2 * kVecBytes, true>(to + kAhead);
+      prefetch<2 * kVecBytes, true>(to + kAheadBytes);
       store(to, block(i)), store(to + kVecBytes, zeros());
       if (__builtin_expect(bytes > 2 * kVecBytes, 0)) store_zeros(to + 2 * kVecBytes, to + bytes);
     }
@@ -216,8 +217,11 @@ void read_quads(Fixed<Tile> tile, Fixed<Placement> at) {
   };
   const Index stride = Touching ? kPixelBytes : at.pixel_stride;
   Index x = 0;
-  for (; x + kColumns <= tile.columns; x += kColumns)
+  for (; x + kColumns <= tile.columns; x += kColumns) {
+    // The gather's order hides the stream from the hardware's prefetcher.
+    if (!Touching && stride == kBlockBytes) prefetch<kColumns * kBlockBytes>(tile.buffer + x * stride + kAheadBytes);
     split(tile.buffer + x * stride, stride, x, std::bool_constant<Touching>());
+  }
   if (x == tile.columns) return;
   Byte last[4 * kVecBytes] = {};
   for (Index i = x; i < tile.columns; ++i)
