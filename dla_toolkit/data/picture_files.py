@@ -102,6 +102,12 @@ class PictureReader:
         return self._is_16_bit
 
 
+def stored_values(path: Path) -> Array:
+    """The upright HWC values of a picture whose pixels are numbers, such as a mask. A palette is not applied."""
+    with _open(path) as stored:
+        return np.atleast_3d(np.asarray(ImageOps.exif_transpose(stored)))
+
+
 def count_pages(path: Path) -> int:
     with _open(path) as stored:
         return sum(1 for _ in _pages(stored))

@@ -1,0 +1,263 @@
+"""Metrics of detectors, with or without masks, keypoints or angles: mAP, agreement, and what changes in use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dla_toolkit.loadable.placement import Placement
+from dla_toolkit.loadable.task import TaskSpec
+from dla_toolkit.tasks import boxes
+from dla_toolkit.tasks.decoding import decode
+from dla_toolkit.tasks.metrics import bootstrap
+from dla_toolkit.tasks.metrics.average_precision import THRESHOLDS, CocoCurves, ExpectedCurve, Judged, judge
+from dla_toolkit.tasks.metrics.bootstrap import RESAMPLES, ConfidenceInterval, Statistic, ratio
+from dla_toolkit.tasks.metrics.overlap import Objects, OverlapKind, overlaps
+from dla_toolkit.tasks.metrics.tally import FEWEST_SAMPLES, ClassScore, PairedMetric, TaskTally, as_agreement
+from dla_toolkit.tasks.results import Detections
+from dla_toolkit.types import Array, Feeds
+
+WORKING_CONFIDENCE = 0.25
+GEOMETRY: dict[str, OverlapKind] = {"detect": "box", "segment": "mask", "pose": "keypoints", "obb": "corners"}
+
+_METRIC: dict[OverlapKind, str] = {"box": "mAP", "mask": "mask mAP", "keypoints": "pose mAP", "corners": "oriented mAP"}
+_MOST_OF_A_CLASS = {"keypoints": 20}  # In one picture. Otherwise COCO counts 100.
+_LEAST_FOR_MAP = 0.001
+_LEAST_BELIEVED = 0.05
+_LEAST_COMPARED = 0.02  # Lower, so that a detection that wavers about the limit above is still there.
+_USUAL_MAP = 40
+_SAME_OBJECT = 0.5
+_VISIBLE = 0.5
+
+
+@dataclass(frozen=True)
+class ClassChange:
+    """What became of one class's detections at the working threshold. `found` are the float model's."""
+
+    class_id: int
+    name: str
+    found: int
+    lost: int
+    gained: int
+    confidence_shift: float
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What became of the `found` detections that the float model has at `confidence` or more.
+
+    The intervals of `lost` and `gained` are in percent of those. `classes` starts with those that lose most.
+    """
+
+    confidence: float
+    found: int
+    lost: int
+    gained: int
+    confidence_shift: float
+    lost_interval: ConfidenceInterval
+    gained_interval: ConfidenceInterval
+    confidence_shift_interval: ConfidenceInterval
+    classes: list[ClassChange]
+
+
+class _Fates(NamedTuple):
+    """Of the detections of both models at the working threshold, with a row for each."""
+
+    picture: Array
+    class_id: Array
+    found: Array
+    lost: Array
+    gained: Array
+    paired: Array
+    shift: Array
+
+
+class DetectionTally(TaskTally[Objects]):
+    """Labels are `Objects`, and are scored as COCO does, by boxes and by whatever else both sides have.
+
+    Agreement rests on expected AP. Each detection of the float model is taken to be a real object with the chance that
+    its confidence states, so that, as with labels, a doubtful one matters little and only the ranking counts.
+    """
+
+    def __init__(self, task: TaskSpec, *, confidence: float = WORKING_CONFIDENCE) -> None:
+        super().__init__()
+        self._task, self._confidence, self._geometry = task, confidence, GEOMETRY[task.kind]
+        self._outline: OverlapKind = "corners" if task.kind == "obb" else "box"
+        self._least = min(_LEAST_COMPARED, confidence)
+        self._chances: tuple[list[tuple[Array, Array]], ...] = [], []
+        self._fates: list[_Fates] = []
+        self._judged: dict[OverlapKind, list[tuple[Judged, Judged, Array]]] = {}
+
+    def read(self, outputs: Feeds, placements: Sequence[Placement] | None = None) -> list[Objects]:
+        least = min(_LEAST_FOR_MAP, self._least) if placements else self._least
+        results = decode(self._task, outputs, confidence=least, multi_label=True)
+        if placements:
+            results = [found.in_frame(at) for found, at in zip(results, placements, strict=False)]
+        return list(map(_as_objects, results))
+
+    def _add(self, of_float: Objects, of_other: Objects, label: Objects | None) -> float:
+        if label is not None:
+            has_shapes = {"mask": label.masks, "keypoints": label.keypoints, "corners": label.corners}
+            own: list[OverlapKind] = [self._geometry] if has_shapes.get(self._geometry) is not None else []
+            for geometry in own if own == ["corners"] else [*own, "box"]:
+                self._judged.setdefault(geometry, []).append(_against_labels(of_float, of_other, label, geometry))
+        first, second = self._compared(of_float), self._compared(of_other)
+        shapes = overlaps(second, first, self._geometry)
+        # An empty mask overlaps nothing, not even its twin.
+        if first.masks is not None and second.masks is not None:
+            empty = np.outer([not m.pixels.any() for m in second.masks], [not m.pixels.any() for m in first.masks])
+            shapes = np.where(empty, overlaps(second, first, "box"), shapes)
+        belief = np.where(first.confidence >= min(_LEAST_BELIEVED, self._confidence), first.confidence, 0.0)
+        chance = _assigned(belief * _quality(shapes))[1]
+        self._chances[0].append((first.confidence, belief))
+        self._chances[1].append((second.confidence, chance))
+        self._fates.append(fates := self._follow(first, second))
+        return float(fates.lost.sum() + fates.gained.sum() + np.square(belief).sum() - np.square(chance).sum())
+
+    def _compared(self, found: Objects) -> Objects:
+        """A box in a letterbox's padding is clipped to nothing, and would not overlap even its twin."""
+        has_area = (found.xyxy[:, 2:] > found.xyxy[:, :2]).all(axis=1)
+        return found.take(np.flatnonzero(has_area & (found.confidence >= self._least)))
+
+    def lost_and_gained(self, of_float: Objects, of_other: Objects) -> tuple[Array, Array]:
+        """The boxes that only the float model has at the working threshold, and those that only the other has."""
+        first, second = self._compared(of_float), self._compared(of_other)
+        before, _, lost, gained = self._pair(first, second)
+        return first.xyxy[before[lost]], second.xyxy[gained]
+
+    def _pair(self, first: Objects, second: Objects) -> tuple[Array, Array, Array, Array]:
+        """The float model's rows in use, the other's row for each or -1, which are lost, and the rows gained."""
+        overlap = overlaps(second, first, self._outline)
+        before, after = (np.flatnonzero(self._in_use(each)) for each in (first, second))
+        same = np.where(overlap >= _SAME_OBJECT, overlap, 0)[:, before].T
+        partner = _assigned(same[:, after])[0]
+        lost, gained = partner < 0, np.setdiff1d(after, after[partner[partner >= 0]])
+        partner[~lost] = after[partner[~lost]]
+        same[:, after] = 0  # One that is lost has often just sunk below the threshold, which is a shift too.
+        partner[lost] = _assigned(same[lost])[0]
+        return before, partner, lost, gained
+
+    def _follow(self, first: Objects, second: Objects) -> _Fates:
+        before, partner, lost, gained = self._pair(first, second)
+        shift = np.where(partner >= 0, np.append(second.confidence, 0)[partner] - first.confidence[before], 0)
+        found, lost, paired, shift = (
+            np.append(column, np.zeros(len(gained))) for column in (np.ones(len(before)), lost, partner >= 0, shift)
+        )
+        class_id = np.append(first.class_id[before], second.class_id[gained])
+        return _Fates(np.full(len(class_id), len(self._fates)), class_id, found, lost, 1 - found, paired, shift)
+
+    def _in_use(self, found: Objects) -> Array:
+        """In use, a box has only its best class."""
+        is_best = np.zeros(len(found), bool)
+        is_best[np.unique(found.xyxy, axis=0, return_index=True)[1]] = True
+        return np.asarray(is_best & (found.confidence >= self._confidence))
+
+    def changes(self, resamples: int = RESAMPLES) -> Changes:
+        """The detections lost and gained at the working threshold, and the shift in confidence."""
+        fates = _Fates(*map(np.concatenate, zip(*self._fates, strict=True)))
+
+        def span(part: Array, whole: Array) -> ConfidenceInterval:
+            parts, wholes = (np.bincount(fates.picture, column, self.samples) for column in (part, whole))
+            return bootstrap.interval(lambda weights: ratio(weights @ parts, weights @ wholes), self.samples, resamples)
+
+        def totals(rows: Array | slice) -> tuple[int, int, int, float]:
+            found, lost, gained, paired, shift = (column[rows].sum() for column in fates[2:])
+            return int(found), int(lost), int(gained), float(shift / max(paired, 1))
+
+        names = self._task.class_names
+        classes = [
+            ClassChange(number, names.get(number, str(number)), *totals(fates.class_id == number))
+            for number in np.unique(fates.class_id).tolist()
+        ]
+        # The net loss in standard deviations, so that neither the commonest class nor a lone detection leads.
+        classes.sort(key=lambda each: (each.gained - each.lost) / np.sqrt(each.found + 1))
+        spans = span(100 * fates.lost, fates.found), span(100 * fates.gained, fates.found)
+        return Changes(self._confidence, *totals(slice(None)), *spans, span(fates.shift, fates.paired), classes)
+
+    @property
+    def _found(self) -> int:
+        return int(sum(fates.found.sum() for fates in self._fates))
+
+    @property
+    def has_too_few(self) -> bool:
+        return super().has_too_few or self._found < FEWEST_SAMPLES
+
+    @property
+    def is_silent(self) -> bool:
+        return not self._found
+
+    def class_scores(self) -> list[ClassScore]:
+        if not self._judged:
+            return []
+        pictures = next(iter(self._judged.values()))
+        curves, labels = _curves(pictures), np.bincount(np.concatenate([labelled for *_, labelled in pictures]))
+        first, second = (100 * each.by_class(np.ones((1, self.samples)))[0][:, 0] for each in curves)
+        rows = zip(curves[0].classes, first.tolist(), second.tolist(), strict=True)
+        return [ClassScore(number, int(labels[number]), *scores) for number, *scores in rows]
+
+    def _agreement(self) -> Statistic:
+        of_float, of_other = map(ExpectedCurve, self._chances)
+        return lambda weights: as_agreement(of_other.area(weights), of_float.area(weights), _USUAL_MAP)
+
+    def _by_labels(self) -> list[PairedMetric]:
+        curves = {_METRIC[geometry]: _curves(pictures) for geometry, pictures in self._judged.items()}
+        (name, pair), *_ = curves.items()
+        metrics = [PairedMetric(name, *(each.mean for each in pair))]
+        metrics += [PairedMetric(f"{name}50", *(partial(each.mean, levels=slice(1)) for each in pair))]
+        return metrics + [PairedMetric("box mAP", *(each.mean for each in pair)) for pair in list(curves.values())[1:]]
+
+
+def _as_objects(found: Detections) -> Objects:
+    keypoints = found.keypoints
+    if keypoints is not None:
+        seen = keypoints[..., 2:] >= _VISIBLE if keypoints.shape[-1] > 2 else np.ones_like(keypoints[..., :1])
+        keypoints = np.concatenate([keypoints[..., :2], seen | ~seen.any(axis=1, keepdims=True)], axis=-1)
+    masks = list(found.mask_patches()) if found.masks else None
+    corners = None if found.xywhr is None else boxes.corners(found.xywhr)
+    return Objects(found.xyxy, found.class_id.astype(np.int32), found.confidence, masks, keypoints, corners)
+
+
+def _quality(overlap: Array) -> Array:
+    """The share of a detection's hits, over COCO's thresholds, that is left to one that overlaps it so much.
+
+    The float model's own error in IoU is taken as even from 0 to a half. The two errors add as independent ones do.
+    """
+    allowed, quality = 1 - THRESHOLDS, np.zeros(overlap.shape)
+    near = overlap > THRESHOLDS[0]
+    left = np.sqrt(np.maximum(allowed**2 - np.square(1 - overlap[near])[:, None], 0))
+    quality[near] = left.sum(axis=1) / allowed.sum()
+    return quality
+
+
+def _assigned(worth: Array) -> tuple[Array, Array]:
+    """Each row in turn takes the free column that is worth most to it. Gives those columns, or -1, and their worth."""
+    columns, gained, is_free = np.full(len(worth), -1), np.zeros(len(worth)), np.ones(worth.shape[1])
+    for row in np.flatnonzero(worth.any(axis=1)):
+        column = (offers := worth[row] * is_free).argmax()
+        if offers[column] > 0:
+            columns[row], gained[row], is_free[column] = column, offers[column], 0
+    return columns, gained
+
+
+def _against_labels(
+    first: Objects, second: Objects, labels: Objects, geometry: OverlapKind
+) -> tuple[Judged, Judged, Array]:
+    ignored = labels.crowds
+    if geometry == "keypoints" and labels.keypoints is not None:
+        ignored = ignored | ~(labels.keypoints[..., 2] > 0).any(axis=1)
+
+    def judged(found: Objects) -> Judged:
+        place = np.tril(found.class_id[:, None] == found.class_id).sum(axis=1)
+        found = found.take(np.flatnonzero(place <= _MOST_OF_A_CLASS.get(geometry, 100)))
+        return Judged(
+            found.class_id, found.confidence, judge(overlaps(found, labels, geometry), ignored, labels.crowds)
+        )
+
+    return judged(first), judged(second), labels.class_id[~ignored]
+
+
+def _curves(pictures: Sequence[tuple[Judged, Judged, Array]]) -> tuple[CocoCurves, CocoCurves]:
+    first, second, labelled = zip(*pictures, strict=True)
+    return CocoCurves(first, labelled), CocoCurves(second, labelled)
