@@ -21,6 +21,7 @@ find_package(Threads REQUIRED)
 include_directories(native)
 
 add_subdirectory(native/pack)
+add_subdirectory(native/resize)
 add_subdirectory(native/cudla)
 add_subdirectory(native/runtime)
 add_subdirectory(native/virtual)

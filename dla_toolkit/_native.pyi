@@ -33,6 +33,34 @@ class Packer:
         """`pack` as a checked task does it. Gives the fields of a Tally."""
     def unpack_and_tally(self, buffer: NDArray[Any], array: NDArray[Any], /) -> list[int]: ...
 
+class Resizer:
+    """The tables for frames of one size and format, from the fields of a dla_toolkit.data.resizing.ResizeSpec.
+
+    `forms` has each plane's height, width, channels, pixel stride and channel stride.
+    """
+
+    def __init__(
+        self,
+        x: Sequence[int],
+        y: Sequence[int],
+        antialias: bool,
+        sources: Sequence[tuple[int, Sequence[int], int, int]],
+        mixes: Sequence[Sequence[int]],
+        padding: Sequence[int],
+        forms: Sequence[Sequence[int]],
+        /,
+    ) -> None: ...
+
+class ResizedFrames:
+    """Frames that are resized as they are read. A Runner takes them in place of an array that its packer normalizes."""
+
+    def __init__(self, parts: Sequence[tuple[Resizer, Sequence[NDArray[Any]]]], /) -> None:
+        """Each part's planes are (batch, height, width, channels)."""
+    def __len__(self) -> int: ...
+    def pack(self, packer: Packer, buffer: NDArray[np.uint8], /) -> None: ...
+    def look_up(self, tables: NDArray[Any], out: NDArray[Any], /) -> None:
+        """Fills NCHW `out` with `tables[channel, level]`."""
+
 class Guard:
     """Applies the fields of a dla_toolkit.runtime.guards.ValueRule."""
 

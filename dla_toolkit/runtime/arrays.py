@@ -1,6 +1,5 @@
 """What a caller's arrays must be, on the host and on the GPU, and the errors when they are not."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,10 +10,9 @@ from numpy.typing import ArrayLike
 from dla_toolkit._native import overlapping_extents
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text, shape_text
+from dla_toolkit.data.frame import Frame
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.layout import Format, Precision
-from dla_toolkit.loadable.manifest import NCHW_AXES, NHWC_AXES, Binding, Tensor
-from dla_toolkit.loadable.preprocess import FRAME_CHANNELS, FrameKind, Preprocess
 from dla_toolkit.packing import as_array, as_host_out, as_packable, check_writable, type_name
 from dla_toolkit.types import Array, DynamicShape, Shape
 
@@ -30,7 +28,8 @@ class _CudaInterfaceArray(Protocol):
 
 AnyArray = ArrayLike | _DlpackArray | _CudaInterfaceArray
 """An array on the host or on the GPU."""
-SubmitInput = AnyArray | Mapping[str, AnyArray]
+_OneInput = AnyArray | Frame | Sequence[Frame]
+SubmitInput = _OneInput | Mapping[str, _OneInput]
 SubmitOut = AnyArray | Sequence[AnyArray | None] | Mapping[str, AnyArray | None] | None
 
 
@@ -70,7 +69,7 @@ def fits(expected: DynamicShape, shape: Shape) -> bool:
     return shape == expected or (expected[:1] == (1,) and shape == expected[1:])
 
 
-def check_input(spec: TensorSpec, shape: Shape, what: str = "Input") -> None:
+def check_input(spec: TensorSpec, shape: Shape) -> None:
     if fits(spec.shape, shape):
         return
     hint = f"Resize it, or build the model for this shape with {option('shape')}."
@@ -78,12 +77,17 @@ def check_input(spec: TensorSpec, shape: Shape, what: str = "Input") -> None:
         hint = "Its axes are in another order: transpose it."
     elif shape[1:] == spec.shape[1:]:
         hint = f"The batch size is fixed at build time: submit one batch at a time, or build with {option('shape')}."
-    raise InputError(f"{what} {spec.name!r} must be {shape_text(spec.shape)}; got {shape_text(shape)}. {hint}")
+    raise InputError(f"Input {spec.name!r} must be {shape_text(spec.shape)}; got {shape_text(shape)}. {hint}")
 
 
 def as_input(spec: TensorSpec, given: Any) -> Array:
     """The caller's values in the spec's shape: floats of any width for a float input, else of the spec's type."""
     what = f"Input {spec.name!r}"
+    if isinstance(given, Frame):
+        raise InputError(
+            f"{what} got a Frame, but nothing says how pixels become it. Only a model's first input takes Frames, and "
+            f"only if it was built with {option('preprocess')}, or with {option('mean')} and {option('std')}."
+        )
     if spec.dtype.kind == "f":
         array = as_packable(given, what)
     else:
@@ -96,9 +100,12 @@ def as_input(spec: TensorSpec, given: Any) -> Array:
 
 
 def check_frames(spec: TensorSpec, shape: Shape) -> None:
-    """uint8 frames are (N, H, W, channels). Grey ones may lack the last axis."""
-    if not (spec.shape[-1] == 1 and fits(spec.shape[:-1], shape)):
-        check_input(spec, shape, "The uint8 frames of input")
+    """uint8 frames of the input's own size are (N, H, W, channels). Grey ones may lack the last axis."""
+    if not (fits(spec.shape, shape) or (spec.shape[-1] == 1 and fits(spec.shape[:-1], shape))):
+        raise InputError(
+            f"The uint8 frames of input {spec.name!r} must be {spec.shape[0]}xHxWx{spec.shape[-1]}; got "
+            f"{shape_text(shape)}. Put the channels last, or name the pixel format, as in Frame(pixels, 'nv12')."
+        )
 
 
 def check_not_pixels(spec: TensorSpec, frames: TensorSpec | None, dtype: str, shape: Shape) -> None:
@@ -112,7 +119,7 @@ def check_not_pixels(spec: TensorSpec, frames: TensorSpec | None, dtype: str, sh
         raise InputError(
             f"Input {spec.name!r} got {dtype} {shape_text(shape)}, which as pixels would skip normalizing. "
             f"{cure} floats of {shape_text(spec.shape)}, normalized as the model was trained"
-            + ("." if frames else f"; or build with {option('image_input')}, and pass uint8 frames.")
+            + ("." if frames else f"; or Frame(pixels, 'rgb'); or build with {option('image_input')}.")
         )
 
 
@@ -195,32 +202,3 @@ def _holds_exactly(dtype: np.dtype[Any], array: Array) -> bool:
     if array.dtype.kind not in "biu":
         return False
     return bool(np.can_cast(array.dtype, dtype)) or np.array_equal(array.astype(dtype), array)
-
-
-class FrameInput:
-    """A model's first input, when it arrives as uint8 camera frames."""
-
-    def __init__(self, tensor: Tensor, kind: FrameKind, preprocess: Preprocess) -> None:
-        from dla_toolkit.data.images import ImageShape, normalize  # Only a model that takes frames needs Pillow.
-
-        self.tensor, self._kind, self._preprocess = tensor, kind, preprocess
-        self._image = image = ImageShape.of(tensor)
-        self._normalize = normalize
-        batch = math.prod(size or 1 for size in tensor.shape[:-3])
-        self.shape = batch, image.height, image.width, FRAME_CHANNELS[kind]
-        self.normalization = preprocess.normalization(kind, image.channels)
-
-    def packs_into(self, binding: Binding) -> bool:
-        """Whether the DLA's tensor is the picture itself, so that packing can do the normalizing."""
-        image = self._image
-        axes = NHWC_AXES if image.channels_last else NCHW_AXES
-        return (
-            binding.name == self.tensor.name
-            and binding.nchw == (self.shape[0], image.channels, image.height, image.width)
-            and (binding.axes == axes or (image.channels == 1 and binding.axes in (NCHW_AXES, NHWC_AXES)))
-        )
-
-    def normalized(self, frames: Array) -> Array:
-        """The model's own input, for a part that cannot take frames."""
-        values = self._normalize(frames, self._kind, self._preprocess, self._image)
-        return values.reshape([size or -1 for size in self.tensor.shape]).astype(self.tensor.dtype, copy=False)

@@ -34,6 +34,7 @@ from dla_toolkit.runtime.dla_module import (
 )
 from dla_toolkit.runtime.executor import Executor
 from dla_toolkit.runtime.faults import callback_wait_error
+from dla_toolkit.runtime.frames import arrays_in
 from dla_toolkit.runtime.future import Future, Steps, TaskTimes, Timeline, finishers_by_thread, run_now, waiting_for
 from dla_toolkit.runtime.options import ContextOptions, RunOptions
 from dla_toolkit.types import Array
@@ -233,7 +234,7 @@ class Context:
         finally:
             release(task)
         targets = None if out is None else out_in_order(self.outputs, out)
-        if stream is not None or any(map(is_gpu_array, arrays)):
+        if stream is not None or any(map(is_gpu_array, (*arrays_in(arrays[0]), *arrays[1:]))):
             if policy.newest:
                 raise InputError("A frame in a CUDA stream cannot be dropped. Use submit_async(..., block=False).")
             return (yield from self._gpu.steps(arrays, targets or (), stream, future, policy.block))

@@ -24,7 +24,7 @@ from dla_toolkit.loadable.manifest import NHWC_AXES, Binding
 from dla_toolkit.loadable.preprocess import Normalization
 from dla_toolkit.packing import make_packer
 from dla_toolkit.runtime import driver
-from dla_toolkit.runtime.arrays import FrameInput
+from dla_toolkit.runtime.frames import FrameInput
 from dla_toolkit.runtime.guards import ValueRule, ValueRules
 from dla_toolkit.runtime.options import MemoryKind, RunOptions
 from dla_toolkit.types import Array

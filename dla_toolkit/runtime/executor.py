@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import zip_longest
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from dla_toolkit._native import Guard
+from dla_toolkit._native import Guard, ResizedFrames
 from dla_toolkit._util.text import names_text, shape_text
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import Loadable
@@ -22,7 +22,6 @@ from dla_toolkit.onnx_session import open_session
 from dla_toolkit.packing import as_array, type_name
 from dla_toolkit.runtime import driver
 from dla_toolkit.runtime.arrays import (
-    FrameInput,
     TensorSpec,
     as_input,
     as_target,
@@ -31,6 +30,7 @@ from dla_toolkit.runtime.arrays import (
     check_not_pixels,
 )
 from dla_toolkit.runtime.dla_module import Bindings, BoundTensor, DlaModule, SubmitPolicy, open_checked, release
+from dla_toolkit.runtime.frames import FrameInput, arrays_in
 from dla_toolkit.runtime.future import CompletionThreads, HostTimes, Steps, TaskTimes, Timeline, run_now
 from dla_toolkit.runtime.guards import HostGuards, ValueRules
 from dla_toolkit.runtime.options import RunOptions
@@ -109,13 +109,12 @@ class Executor:
         }
         self.takes_normalized_pixels = _takes_normalized_pixels(interface)
         self.on_close = ExitStack()
-        if self._frames:
+        if frames := self._frames:
             image, *others = self.inputs
-            takers = [bound for bound in on_dla if bound.binding.name == image.name]
-            self._packs_frames: bool = image.name not in self._read_on_host and all(
-                bound.frame_shape for bound in takers
-            )
-            self.inputs = (dataclasses.replace(image, shape=self._frames.shape, dtype=np.dtype(np.uint8)), *others)
+            takers = [bound.binding for bound in on_dla if bound.binding.name == image.name]
+            self._packs_frames: bool = image.name not in self._read_on_host and all(map(frames.packs_into, takers))
+            if frames.shape:
+                self.inputs = (dataclasses.replace(image, shape=frames.shape, dtype=np.dtype(np.uint8)), *others)
 
     def is_ours(self) -> bool:
         """False in a forked child, which must leave the device to its parent."""
@@ -141,6 +140,14 @@ class Executor:
             for module in self.modules:
                 all_of_them.callback(module.close, abort=abort)
 
+    def with_frames(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inputs, with any frames of the first made into what its parts take. Those may be read only later."""
+        if not (self._frames and (frames := self._frames.frames_in(arrays[0]))):
+            return arrays
+        resized = self._frames.fitting.resized(frames)
+        is_packed_at_once = self._packs_frames and self.inputs[0].name not in self._read_late
+        return resized if is_packed_at_once else self._frames.normalized(resized), *arrays[1:]
+
     def steps(
         self, arrays: Sequence[Any], out: Sequence[Array | None] | None, timeline: Timeline | None, policy: SubmitPolicy
     ) -> Steps:
@@ -148,7 +155,11 @@ class Executor:
         values = self._feed(arrays, policy)
         views = [as_target(*pair) for pair in zip(self.outputs, out, strict=True)] if out else []
         if out:
-            check_apart(self.inputs, [as_array(array, "An input") for array in arrays], self.outputs, views)
+            sources = [
+                (spec, each) for spec, given in zip(self.inputs, arrays, strict=True) for each in arrays_in(given)
+            ]
+            specs, seen = [spec for spec, _ in sources], [as_array(each, "An input") for _, each in sources]
+            check_apart(specs, seen, self.outputs, views)
         targets = {spec.name: view for spec, view in zip(self.outputs, views, strict=False) if view is not None}
         yield from self._run_parts(values, targets, timeline, policy)
         rows = zip_longest(self.outputs, out or (), views)
@@ -161,7 +172,7 @@ class Executor:
         values = self._feed(arrays, policy)
         run_now(self._run_parts(values, {}, None, policy))
         name = self.inputs[0].name
-        if self._frames and self._packs_frames and values[name].dtype == np.uint8:
+        if self._frames and self._packs_frames and getattr(values[name], "dtype", np.uint8) == np.uint8:
             values[name] = self._frames.normalized(values[name])
         return values
 
@@ -180,18 +191,21 @@ class Executor:
     def _feed(self, arrays: Sequence[Any], policy: SubmitPolicy) -> Values:
         """The checked inputs by name. If the caller moves on, those read after the first DLA task starts are copied."""
         values: Values = {}
-        for spec, given in zip(self._model_inputs, arrays, strict=True):
+        for spec, given in zip(self._model_inputs, self.with_frames(tuple(arrays)), strict=True):
+            if isinstance(given, ResizedFrames):
+                values[spec.name] = cast(Array, given)  # Only the first DLA part reads it.
+                continue
             frames = None if values else self._frames  # Only the first input takes them.
-            is_picture = not values and (frames or self.takes_normalized_pixels)
-            if is_picture:
+            if frames:
                 given = as_array(given, f"Input {spec.name!r}")
-            if frames and given.dtype == np.uint8:
+            if frames and frames.shape and given.dtype == np.uint8:
                 check_frames(self.inputs[0], given.shape)
                 array = given.reshape(frames.shape)
                 array = array if self._packs_frames else frames.normalized(array)
             else:
-                if is_picture and self.takes_normalized_pixels:
-                    check_not_pixels(spec, self.inputs[0] if frames else None, type_name(given.dtype), given.shape)
+                if frames and self.takes_normalized_pixels:
+                    bare = self.inputs[0] if frames.shape else None
+                    check_not_pixels(spec, bare, type_name(given.dtype), given.shape)
                 array = as_input(spec, given)
                 if spec.name in self._read_on_host:
                     array = np.asarray(array, spec.dtype, order="C")
@@ -248,8 +262,7 @@ class Executor:
         if options.device == "dla":
             driver.warn_if_built_elsewhere(loadable)
         interface = loadable.manifest.interface
-        if interface.image_input and interface.preprocess and interface.inputs:
-            self._frames = FrameInput(interface.inputs[0], interface.image_input, interface.preprocess)
+        self._frames = FrameInput.of(interface)
         for part, content in zip(loadable.manifest.parts, loadable.contents, strict=True):
             if isinstance(part, HostPart):
                 self.parts.append(HostRunner(part, content, options))

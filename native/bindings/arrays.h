@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "bindings/resize.h"
 #include "runtime/task.h"
 
 namespace dla::bindings {
@@ -55,12 +56,18 @@ inline std::optional<runtime::StridedArray> strided(py::handle object) {
 }
 
 // Nothing, unless every array can be packed as it is.
-inline std::optional<runtime::Views> input_views(const runtime::BoundTensors& inputs, const py::tuple& arrays) {
+inline std::optional<runtime::Inputs> input_views(const runtime::BoundTensors& inputs, const py::tuple& arrays) {
   if (arrays.size() != inputs.size()) return std::nullopt;
-  runtime::Views views;
+  runtime::Inputs views;
   views.reserve(inputs.size());
   for (const py::handle object : arrays) {
     const auto array = strided(object);
+    if (!array && py::isinstance<ResizedFrames>(object)) {
+      const resize::Batch& batch = object.cast<const ResizedFrames&>().batch;
+      batch.check(inputs[views.size()].packer.layout().shape);
+      views.push_back(&batch);
+      continue;
+    }
     const auto view = array ? inputs[views.size()].input_view(*array) : std::nullopt;
     if (!view) return std::nullopt;
     views.push_back(*view);

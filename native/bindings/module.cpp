@@ -5,6 +5,7 @@
 namespace py = pybind11;
 
 void bind_pack(py::module_& module);
+void bind_resize(py::module_& module);
 void bind_runtime(py::module_& module);
 
 PYBIND11_MODULE(_native, module) {
@@ -16,5 +17,6 @@ PYBIND11_MODULE(_native, module) {
     }
   });
   bind_pack(module);
+  bind_resize(module);
   bind_runtime(module);
 }

@@ -1,6 +1,7 @@
 // Converts between Python and native/runtime. dla_toolkit/_native.pyi describes each call.
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <cstring>
 #include <iterator>
 
@@ -93,8 +94,8 @@ py::list host_views(const Task& task, const BoundTensors& tensors) {
   return views;
 }
 
-Times run_without_gil(const Runner& runner, const runtime::Views& inputs, const runtime::Views& outputs, bool transfers,
-                      bool block = true) {
+Times run_without_gil(const Runner& runner, const runtime::Inputs& inputs, const runtime::Views& outputs,
+                      bool transfers, bool block = true) {
   const WithoutGil unlocked;
   return runner.run(inputs, outputs, transfers, block);
 }
@@ -110,7 +111,9 @@ py::object run(const Runner& runner, const py::tuple& arrays, bool timed) {
 py::object run_into(const Runner& runner, const py::tuple& arrays, const py::object& out) {
   const auto targets = py::isinstance<py::tuple>(out) ? py::tuple(out) : py::tuple(py::make_tuple(out));
   const auto views = input_views(runner.io().inputs, arrays);
-  if (!views || targets.size() != runner.io().outputs.size()) return py::none();
+  const auto is_view = [](const runtime::Input& input) { return std::holds_alternative<pack::View>(input); };
+  if (!views || !std::all_of(views->begin(), views->end(), is_view)) return py::none();
+  if (targets.size() != runner.io().outputs.size()) return py::none();
   const Results results(runner.io().outputs, targets);
   if (!results.uses_every_target || !overlapping_extents(arrays, results.arrays).empty()) return py::none();
   run_without_gil(runner, *views, results.views, /*transfers=*/true);

@@ -89,7 +89,7 @@ struct Job {
   Survey* survey;  // Null if values are not checked.
 };
 
-// Counts all the array's values afresh, one at a time.
+// Adds all the array's values to the survey, one at a time.
 void tally_array(const Job& job);
 
 // Packing writes the values, and the padding that the format itself calls for. Other gaps are the caller's.

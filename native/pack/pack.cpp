@@ -62,23 +62,12 @@ struct Level {
   Index stride;
 };
 
-void zero_gaps(Byte* start, Index room, const Level* level, const Level* end) {
+void zero_levels(Byte* start, Index room, const Level* level, const Level* end) {
   const Index used = level->count * level->stride;
   for (Index i = 0; level + 1 < end && i < level->count; ++i) {
-    zero_gaps(start + i * level->stride, level->stride, level + 1, end);
+    zero_levels(start + i * level->stride, level->stride, level + 1, end);
   }
   if (used < room) std::memset(start + used, 0, room - used);
-}
-
-// A loadable may ask for more room than its format needs, after any row, plane or image.
-void zero_gaps(const Layout& layout, Byte* buffer) {
-  const Level levels[] = {{layout.shape[0], layout.batch_stride},
-                          {plane_count(layout), layout.plane_stride},
-                          {layout.shape[2], layout.row_stride},
-                          {layout.shape[3], kBlockBytes}};
-  int depth = is_blocked(layout) ? 4 : 3;
-  while (depth > 1 && levels[depth - 1].count * levels[depth - 1].stride == levels[depth - 2].stride) --depth;
-  zero_gaps(buffer, layout.size, levels, levels + depth);
 }
 
 bool keeps_within(const Normalization& normalization, Index channels, const Limits& limits) {
@@ -90,9 +79,25 @@ bool keeps_within(const Normalization& normalization, Index channels, const Limi
   return true;
 }
 
+int channels_read(const Normalization& normalization, const Layout& layout) {
+  const auto first = normalization.source_channel.begin();
+  return layout.shape[1] > 4 ? 0 : *std::max_element(first, first + layout.shape[1]) + 1;
+}
+
+Extent extent_of(const View& array, const Layout& layout, Index channels) {
+  auto shape = layout.shape;
+  shape[1] = channels;
+  const auto* data = static_cast<const Byte*>(array.data);
+  Extent extent{data, data + bytes_of(array.element)};
+  for (int axis = 0; axis < 4; ++axis) {
+    (array.strides[axis] < 0 ? extent.begin : extent.end) += (shape[axis] - 1) * array.strides[axis];
+  }
+  return extent;
+}
+
 Tally completed_tally(const Job& job) {
-  const Survey& survey = *job.survey;
-  if (!survey.is_complete || !(job.layout.int8 || survey.has_extremes_in_bounds())) tally_array(job);
+  Survey& survey = *job.survey;
+  if (!survey.is_complete || !(job.layout.int8 || survey.has_extremes_in_bounds())) survey.tally = {}, tally_array(job);
   return survey.tally;
 }
 
@@ -113,20 +118,10 @@ Packer::Packer(const Layout& layout, double scale, const Normalization& normaliz
   if (layout.int8 && frame_channels() > 0) fixed_point_ = fit_channels(normalization, layout.shape[1], inverse_scale_);
 }
 
-int Packer::frame_channels() const {
-  const auto first = normalization_.source_channel.begin();
-  return layout_.shape[1] > 4 ? 0 : *std::max_element(first, first + layout_.shape[1]) + 1;
-}
+int Packer::frame_channels() const { return channels_read(normalization_, layout_); }
 
 Extent Packer::extent(const View& array) const {
-  auto shape = layout_.shape;
-  if (array.element == Element::kUint8) shape[1] = frame_channels();
-  const auto* data = static_cast<const Byte*>(array.data);
-  Extent extent{data, data + bytes_of(array.element)};
-  for (int axis = 0; axis < 4; ++axis) {
-    (array.strides[axis] < 0 ? extent.begin : extent.end) += (shape[axis] - 1) * array.strides[axis];
-  }
-  return extent;
+  return extent_of(array, layout_, array.element == Element::kUint8 ? frame_channels() : layout_.shape[1]);
 }
 
 Job Packer::job(const View& array, const std::uint8_t* buffer, float factor, Survey* survey) const {
@@ -137,7 +132,7 @@ Job Packer::job(const View& array, const std::uint8_t* buffer, float factor, Sur
 
 void Packer::pack(const View& array, std::uint8_t* buffer) const noexcept {
   kernels_for(layout_).pack(job(array, buffer, inverse_scale_, nullptr));
-  zero_gaps(layout_, buffer);
+  zero_gaps(buffer);
 }
 
 void Packer::unpack(const std::uint8_t* buffer, const View& array) const noexcept {
@@ -149,13 +144,47 @@ Tally Packer::pack_and_tally(const View& array, std::uint8_t* buffer, const Limi
     pack(array, buffer);
     return {};
   }
-  Survey survey{limits};
-  if (layout_.int8) survey.inverse_scale = inverse_scale_;
-  if (!layout_.int8) survey.overflow = kHalfOverflow;
-  const Job packing = job(array, buffer, inverse_scale_, &survey);
+  Survey found = survey(limits);
+  const Job packing = job(array, buffer, inverse_scale_, &found);
   kernels_for(layout_).pack(packing);
-  zero_gaps(layout_, buffer);
+  zero_gaps(buffer);
   return completed_tally(packing);
+}
+
+Survey Packer::survey(const Limits& limits) const noexcept {
+  Survey made{limits};
+  if (layout_.int8) made.inverse_scale = inverse_scale_;
+  if (!layout_.int8) made.overflow = kHalfOverflow;
+  return made;
+}
+
+void Packer::pack_rows(const LevelRows& rows, Byte* image, Survey& survey) const noexcept {
+  Layout band = layout_;
+  band.shape[0] = 1, band.shape[2] = rows.count;
+  const Normalization normalization{rows.source_channel, normalization_.gain, normalization_.bias};
+  const int channels = channels_read(normalization, band);
+  const Job packing{band,
+                    rows.levels,
+                    rows.readable.value_or(extent_of(rows.levels, band, channels)),
+                    image + rows.first * band.row_stride,
+                    inverse_scale_,
+                    normalization,
+                    fixed_point_,
+                    channels,
+                    &survey};
+  kernels_for(band).pack(packing);
+  if (!keeps_within(normalization, band.shape[1], survey.limits)) tally_array(packing);
+}
+
+// A loadable may ask for more room than its format needs, after any row, plane or image.
+void Packer::zero_gaps(Byte* buffer) const noexcept {
+  const Level levels[] = {{layout_.shape[0], layout_.batch_stride},
+                          {plane_count(layout_), layout_.plane_stride},
+                          {layout_.shape[2], layout_.row_stride},
+                          {layout_.shape[3], kBlockBytes}};
+  int depth = is_blocked(layout_) ? 4 : 3;
+  while (depth > 1 && levels[depth - 1].count * levels[depth - 1].stride == levels[depth - 2].stride) --depth;
+  zero_levels(buffer, layout_.size, levels, levels + depth);
 }
 
 Tally Packer::unpack_and_tally(const std::uint8_t* buffer, const View& array) const noexcept {
@@ -181,6 +210,8 @@ std::vector<std::string> instruction_sets() {
   for (const Kernels* kernels : runnable_kernels()) names.emplace_back(kernels->name);
   return names;
 }
+
+bool uses_vectors() { return kernels_in_use != &kScalarKernels; }
 
 void use_instruction_set(const std::string& name) {
   const auto all = runnable_kernels();

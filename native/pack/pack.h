@@ -47,6 +47,14 @@ struct Extent {
   const std::uint8_t* end;
 };
 
+// Some rows of one image, as uint8 levels. Channel c of the tensor is made from their `source_channel[c]`.
+struct LevelRows {
+  View levels;
+  std::array<int, 4> source_channel;
+  std::int64_t first, count;
+  std::optional<Extent> readable;  // If that is more than the rows themselves.
+};
+
 // One channel of a Normalization with its INT8 scale, in 16-bit integers. A frame's level has the code
 // (round((level * stretch + start) * gain / 2^15) + bias) >> kFixedPointShift, saturated.
 struct FixedPoint {
@@ -95,6 +103,12 @@ class Packer {
   Tally pack_and_tally(const View& array, std::uint8_t* buffer, const Limits& limits) const noexcept;
   Tally unpack_and_tally(const std::uint8_t* buffer, const View& array) const noexcept;
 
+  // For frames that come in pieces: rows go into the image that starts at `image`, and are added to a survey() as
+  // pack_and_tally would count them. zero_gaps() then completes the buffer.
+  Survey survey(const Limits& limits) const noexcept;
+  void pack_rows(const LevelRows& rows, std::uint8_t* image, Survey& survey) const noexcept;
+  void zero_gaps(std::uint8_t* buffer) const noexcept;
+
  private:
   Job job(const View& array, const std::uint8_t* buffer, float factor, Survey* survey) const;
 
@@ -108,5 +122,6 @@ class Packer {
 // Those that this processor can run, from "scalar" to the fastest, which is the one in use unless a test picks another.
 std::vector<std::string> instruction_sets();
 void use_instruction_set(const std::string& name);
+bool uses_vectors();
 
 }  // namespace dla::pack

@@ -70,7 +70,13 @@ void for_each_value(const Job& job, Visit visit) {
 }
 
 void pack(const Job& job) {
-  std::memset(job.buffer, 0, job.layout.size);
+  const Layout& layout = job.layout;
+  for (Index n = 0; n < layout.shape[0]; ++n) {
+    for (Index plane = 0; plane < plane_count(layout); ++plane) {
+      std::memset(job.buffer + n * layout.batch_stride + plane * layout.plane_stride, 0,
+                  layout.shape[2] * layout.row_stride);
+    }
+  }
   for_each_value(job, pack_value);
 }
 
@@ -103,7 +109,6 @@ bool Survey::has_extremes_in_bounds() const {
 }
 
 void tally_array(const Job& job) {
-  job.survey->tally = {};
   for_each_value(job, [](const Job& all, const Byte* value, const Byte*, Index channel) {
     all.survey->add(real_value(all, value, channel));
   });

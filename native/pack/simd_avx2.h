@@ -145,10 +145,47 @@ inline Vec scale_words(Vec words, Vec gain, Vec bias) {
   return _mm256_adds_epi16(_mm256_mulhrs_epi16(words, gain), bias);
 }
 
+inline Vec scale_words(Vec words, Vec gain) { return _mm256_mulhrs_epi16(words, gain); }
+inline Vec splat_words(std::int16_t word) { return _mm256_set1_epi16(word); }
+inline Vec flip_signs(Vec bytes) { return bytes ^ _mm256_set1_epi8(-128); }
+
+// Where in a half blend_pairs() wants each of the two bytes that make a word.
+constexpr Index pair_position(Index word, int tap) { return 2 * word + tap; }
+
+// For each pair of unsigned bytes, their weighted sum less 2^15. The two weights add up to 256.
+inline Vec blend_pairs(Vec pairs, Vec weights) { return _mm256_maddubs_epi16(weights, flip_signs(pairs)); }
+
+// A 32-bit sum for each word of a vector.
+class Sums {
+ public:
+  explicit Sums(std::int32_t start) : first_(_mm256_set1_epi32(start)), second_(first_) {}
+
+  void add(Vec a, Vec b, const std::int16_t (&weights)[2]) {
+    const Vec both = _mm256_set1_epi32(read<std::int32_t>(weights));
+    first_ = _mm256_add_epi32(first_, _mm256_madd_epi16(_mm256_unpacklo_epi16(a, b), both));
+    second_ = _mm256_add_epi32(second_, _mm256_madd_epi16(_mm256_unpackhi_epi16(a, b), both));
+  }
+
+  template <int Shift>
+  Vec words() const {
+    return _mm256_packs_epi32(_mm256_srai_epi32(first_, Shift), _mm256_srai_epi32(second_, Shift));
+  }
+
+ private:
+  Vec first_, second_;
+};
+
 // Each half is that half of `a` and then of `b`, shifted right and saturated.
 template <int Shift>
 Vec shift_to_int8(Vec a, Vec b) {
   return _mm256_packs_epi16(_mm256_srai_epi16(a, Shift), _mm256_srai_epi16(b, Shift));
+}
+
+// The same, rounded half up.
+template <int Shift>
+Vec round_to_int8(Vec a, Vec b) {
+  const Vec factor = splat_words(1 << (15 - Shift));
+  return _mm256_packs_epi16(scale_words(a, factor), scale_words(b, factor));
 }
 
 }  // namespace dla::pack

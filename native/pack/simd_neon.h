@@ -183,11 +183,73 @@ inline Vec scale_words(Vec words, Vec gain, Vec bias) {
   return {half(words.low, gain.low, bias.low), half(words.high, gain.high, bias.high)};
 }
 
+inline Vec scale_words(Vec words, Vec gain) {
+  const auto half = [](Half w, Half g) { return Half(vqrdmulhq_s16(int16x8_t(w), int16x8_t(g))); };
+  return {half(words.low, gain.low), half(words.high, gain.high)};
+}
+
+inline Vec splat_words(std::int16_t word) { return {Half(vdupq_n_s16(word)), Half(vdupq_n_s16(word))}; }
+inline Vec flip_signs(Vec bytes) { return {bytes.low ^ vdupq_n_u8(128), bytes.high ^ vdupq_n_u8(128)}; }
+
+// Where in a half blend_pairs() wants each of the two bytes that make a word.
+constexpr Index pair_position(Index word, int tap) { return word + 8 * tap; }
+
+// For each pair of unsigned bytes, their weighted sum less 2^15. The two weights add up to 256.
+inline Vec blend_pairs(Vec pairs, Vec weights) {
+  const auto half = [](Half p, Half w) {
+    return Half(vmlal_high_u8(vmull_u8(vget_low_u8(p), vget_low_u8(w)), p, w) ^ vdupq_n_u16(1 << 15));
+  };
+  return {half(pairs.low, weights.low), half(pairs.high, weights.high)};
+}
+
+// A 32-bit sum for each word of a vector.
+class Sums {
+ public:
+  explicit Sums(std::int32_t start) : low_{vdupq_n_s32(start), vdupq_n_s32(start)}, high_(low_) {}
+
+  void add(Vec a, Vec b, const std::int16_t (&weights)[2]) {
+    const auto both = int16x4_t(vdup_n_s32(read<std::int32_t>(weights)));
+    low_.add<0>(a.low, both), high_.add<0>(a.high, both), low_.add<1>(b.low, both), high_.add<1>(b.high, both);
+  }
+
+  template <int Shift>
+  Vec words() const {
+    return {low_.words<Shift>(), high_.words<Shift>()};
+  }
+
+ private:
+  struct OfHalf {
+    template <int Lane>
+    void add(Half words, int16x4_t weights) {
+      first = vmlal_lane_s16(first, vget_low_s16(int16x8_t(words)), weights, Lane);
+      second = vmlal_high_lane_s16(second, int16x8_t(words), weights, Lane);
+    }
+
+    template <int Shift>
+    Half words() const {
+      return Half(vqshrn_high_n_s32(vqshrn_n_s32(first, Shift), second, Shift));
+    }
+
+    int32x4_t first, second;
+  };
+
+  OfHalf low_, high_;
+};
+
 // Each half is that half of `a` and then of `b`, shifted right and saturated.
 template <int Shift>
 Vec shift_to_int8(Vec a, Vec b) {
   const auto half = [](Half x, Half y) {
     return Half(vqshrn_high_n_s16(vqshrn_n_s16(int16x8_t(x), Shift), int16x8_t(y), Shift));
+  };
+  return {half(a.low, b.low), half(a.high, b.high)};
+}
+
+// The same, rounded half up.
+template <int Shift>
+Vec round_to_int8(Vec a, Vec b) {
+  const auto half = [](Half x, Half y) {
+    return Half(vqrshrn_high_n_s16(vqrshrn_n_s16(int16x8_t(x), Shift), int16x8_t(y), Shift));
   };
   return {half(a.low, b.low), half(a.high, b.high)};
 }

@@ -36,17 +36,22 @@ Task::Task(std::shared_ptr<cudla::Ring> ring, std::shared_ptr<const ModuleIo> it
   pack_start_ = pack_end_ = Clock::now();
 }
 
-void Task::pack(const Views& views, bool checked) {
+void Task::pack(const Inputs& inputs, bool checked) {
   checked_ = checked;
   const auto& buffers = ticket.buffers();
-  for (std::size_t index = 0; index < views.size(); ++index) {
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
     const BoundTensor& input = io->inputs[index];
     std::uint8_t* const buffer = buffers[input.tensor].host;
-    if (checked && input.guard) {
-      masked_ |= input.guard->check(input.packer.pack_and_tally(views[index], buffer, input.guard->limits()), false);
+    Guard* const guard = checked ? input.guard.get() : nullptr;
+    pack::Tally tally;
+    if (const auto* frames = std::get_if<const resize::Batch*>(&inputs[index])) {
+      tally = (*frames)->pack(input.packer, buffer, guard ? guard->limits() : pack::Limits{});
+    } else if (guard) {
+      tally = input.packer.pack_and_tally(std::get<pack::View>(inputs[index]), buffer, guard->limits());
     } else {
-      input.packer.pack(views[index], buffer);
+      input.packer.pack(std::get<pack::View>(inputs[index]), buffer);
     }
+    if (guard) masked_ |= guard->check(tally, false);
   }
   pack_end_ = Clock::now();
 }
@@ -90,7 +95,7 @@ Runner::~Runner() {
   ring_->close(/*abort=*/true, [] {});
 }
 
-Times Runner::run(const Views& inputs, const Views& outputs, bool transfers, bool block) const {
+Times Runner::run(const Inputs& inputs, const Views& outputs, bool transfers, bool block) const {
   Task task(ring_, io_, when_full(block), interrupt_);
   task.pack(inputs, /*checked=*/true);
   task.ticket.launch({transfers, /*droppable=*/false}, /*attended=*/true);
@@ -98,7 +103,7 @@ Times Runner::run(const Views& inputs, const Views& outputs, bool transfers, boo
   return task.times();
 }
 
-std::unique_ptr<Task> Runner::start(const Views& inputs, bool block, bool newest, bool attended, bool checked) const {
+std::unique_ptr<Task> Runner::start(const Inputs& inputs, bool block, bool newest, bool attended, bool checked) const {
   auto task = std::make_unique<Task>(ring_, io_, newest && block ? WhenFull::kReplace : when_full(block), interrupt_);
   task->pack(inputs, checked);
   task->ticket.launch({/*transfers=*/true, /*droppable=*/newest}, attended);

@@ -6,15 +6,19 @@
 
 #include <array>
 #include <memory>
+#include <variant>
 #include <vector>
 
 #include "cudla/ring.h"
+#include "resize/resize.h"
 #include "runtime/bound_tensor.h"
 
 namespace dla::runtime {
 
 using BoundTensors = std::vector<BoundTensor>;
 using Views = std::vector<pack::View>;
+using Input = std::variant<pack::View, const resize::Batch*>;
+using Inputs = std::vector<Input>;
 using Times = std::array<cudla::Time, 7>;  // The fields of dla_toolkit.runtime.future.TaskTimes.
 
 // A module's inputs and outputs in the model's order, and how many of each cuDLA reports.
@@ -34,7 +38,7 @@ class Task {
        cudla::Interrupt interrupt);
 
   // If `checked`, this and finish() throw BadValues for what the tensors' guards refuse.
-  void pack(const Views& views, bool checked);
+  void pack(const Inputs& inputs, bool checked);
   // Waits, checks, unpacks, and frees the slot whatever happens.
   void finish(const Views& views, cudla::Interrupt interrupt);
 
@@ -61,9 +65,9 @@ class Runner {
   ~Runner();
 
   // The whole task, on this thread. Without `transfers` it runs on whatever the slot's buffers hold.
-  Times run(const Views& inputs, const Views& outputs, bool transfers, bool block = true) const;
+  Times run(const Inputs& inputs, const Views& outputs, bool transfers, bool block = true) const;
   // Packs and launches. `attended` promises that this thread goes on to wait for the task.
-  std::unique_ptr<Task> start(const Views& inputs, bool block, bool newest, bool attended, bool checked) const;
+  std::unique_ptr<Task> start(const Inputs& inputs, bool block, bool newest, bool attended, bool checked) const;
   std::unique_ptr<Task> acquire(bool block) const;
 
   const ModuleIo& io() const { return *io_; }

@@ -79,7 +79,7 @@ def test_camera_frames_give_the_hosts_bits(open_hybrid, kind, channels, shape):
     for values in (random.integers(0, 256, shape, np.uint8), random.random((1, channels, 16, 24), np.float32)):
         np.testing.assert_array_equal(context.submit(*on_gpu([values])).to_host(), context.submit(values))
     with pytest.raises(InputError, match="uint8 frames of input"):
-        context.submit(cuda.GpuArray((16, 25, 3), "uint8"))
+        context.submit(cuda.GpuArray((16, 25, 2), "uint8"))
 
 
 def test_results_are_ordered_on_the_stream_without_a_wait(adder):

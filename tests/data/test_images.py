@@ -4,11 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from dla_toolkit import InputError, Preprocess
-from dla_toolkit.data.images import LETTERBOX_GREY, as_frames, load_image, to_frame
+from dla_toolkit import Frame, InputError, Preprocess
+from dla_toolkit.data.images import as_frames, load_image
+from dla_toolkit.data.resizing import LETTERBOX_GREY
 from dla_toolkit.loadable.manifest import Tensor
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import PRESETS
+from tests.packing.frames import levels
 
 INPUT = Tensor(name="x", shape=(1, 3, 6, 8), dtype="float32")
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -62,7 +64,7 @@ def test_exif_rotation_is_applied(tmp_path):
 def test_a_mark_lands_where_its_placement_says(preprocess, width, height):
     pixels = np.zeros((height, width), np.uint8)
     pixels[height // 2 - 5 : height // 2 + 1, width // 2 : width // 2 + 6] = 255
-    frame = to_frame(Image.fromarray(pixels), preprocess, (96, 80), "grey")[..., 0]
+    frame = levels(Frame(pixels, "grey"), preprocess, (96, 80), 1)[0, ..., 0]
     at = Placement.of(preprocess, (width, height), (96, 80))
     rows, columns = np.nonzero(frame > LETTERBOX_GREY + 20)
     assert columns.mean() + 0.5 == pytest.approx((width // 2 + 3) * at.scale_x + at.offset_x, abs=1)
@@ -70,7 +72,7 @@ def test_a_mark_lands_where_its_placement_says(preprocess, width, height):
 
 
 def test_letterbox_pads_with_grey():
-    frame = to_frame(Image.new("RGB", (40, 20)), PRESETS["yolo"], (8, 8), "rgb")
+    frame = levels(Frame(np.zeros((20, 40, 3), np.uint8), "rgb"), PRESETS["yolo"], (8, 8))[0]
     assert frame[:, 0, 0].tolist() == [114, 114, 0, 0, 0, 0, 114, 114]
 
 
