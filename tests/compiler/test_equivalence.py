@@ -115,6 +115,21 @@ def test_float32s_own_noise_is_no_fault(monkeypatch):
     assert job.records.equivalence.outputs_db < 80
 
 
+@pytest.mark.parametrize("opset", [11, 17, 20])
+def test_the_references_own_rounding_in_a_long_sum_is_no_fault(opset, monkeypatch):
+    """A squeeze-and-excitation block on a large, nearly flat map. A wrong average is still found."""
+
+    def model():
+        body = "a = Conv(x, w, b) y = GlobalAveragePool(a) z = ReduceMean(a)"
+        weights = {"w": np.full((4, 1, 1, 1), 1e-4, np.float32), "b": np.float32([0.7, 1.1, 1.3, 0.9])}
+        return export(f"(float[1,1,512,512] x) => (y, z) {{ {body} }}", opset=opset, **weights)
+
+    assert "y" in checked(model(), no_check=True).records.equivalence.within_noise
+    plant(monkeypatch, "y", lambda editor, node: node.replace_input_with(0, editor.add("Mul", node.inputs[0], 1.05)))
+    with pytest.raises(MismatchError, match="'y'"):
+        checked(model(), no_check=True)
+
+
 def test_a_saturated_softmax_may_become_a_sigmoid(monkeypatch):
     def as_sigmoid(editor, node):
         other = editor.add("Gather", node.inputs[0], [1, 0], axis=1)

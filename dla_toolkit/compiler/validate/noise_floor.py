@@ -12,6 +12,8 @@ from dla_toolkit.compiler.ir.query import constant, name_of
 from dla_toolkit.types import Array, Shape
 
 _OFFSETS = 1 << 16
+_LONG_SUMS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
+_AXES_AS_INPUT = 18
 
 
 class Perturbation:
@@ -21,7 +23,7 @@ class Perturbation:
     """
 
     def __init__(self, model: ir.Model, shapes: Mapping[str, Shape], also: Collection[str], noise: float) -> None:
-        self._editor, self._noise = Editor(model), noise
+        self._editor, self._noise, self._opset = Editor(model), noise, model.opset_imports[""]
         self._random = np.random.default_rng(0)
         self._inputs: dict[str, Shape] = {}
         for node in list(model.graph):
@@ -51,6 +53,18 @@ class Perturbation:
             # The error of a Sigmoid or Softmax does not shrink with its result, which is 0.5 plus something.
             if node.op_type in UNIT_RANGE:
                 return editor.add("Add", result, editor.add("Sub", factor, 1.0))
-            return editor.add("Mul", result, factor)
+            return editor.add("Mul", self._in_float64(node, shape) if node.op_type in _LONG_SUMS else result, factor)
 
         editor.insert_after(node.outputs[0], perturbed, take_name=True)
+
+    def _in_float64(self, node: ir.Node, shape: Shape) -> ir.Value:
+        """The node's sum without its roundings, which over a large map of like values pile up beyond any `noise`."""
+        editor = self._editor
+        wide = editor.add("Cast", node.inputs[0], to=ir.DataType.DOUBLE)
+        if node.op_type != "GlobalAveragePool":
+            total = editor.add_node(node.op_type, [wide, *node.inputs[1:]], node.attributes).outputs[0]
+        elif self._opset < _AXES_AS_INPUT:
+            total = editor.add("ReduceMean", wide, axes=list(range(2, len(shape))))
+        else:
+            total = editor.add("ReduceMean", wide, list(range(2, len(shape))))
+        return editor.add("Cast", total, to=ir.DataType.FLOAT)
