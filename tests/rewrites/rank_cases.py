@@ -3,7 +3,8 @@
 import numpy as np
 
 from dla_toolkit.compiler.ir.query import dims
-from dla_toolkit.compiler.rewrites.dla.ranks import picks, space_to_batch
+from dla_toolkit.compiler.rewrites.dla import convolutions
+from dla_toolkit.compiler.rewrites.dla.ranks import picks, rows, space_to_batch, volumes, wide
 from tests.rewrites.cases import TO_NCHW, TO_NHWC, case
 
 
@@ -83,3 +84,105 @@ def atrous_convolution(net, pick):
         y = net.Add(y, net.Transpose(net.conv(net.Transpose(y, perm=TO_NCHW), 4, 3, pads=[1] * 4), perm=TO_NHWC))
     y = net.Slice(to_space(net, y, rows, columns, by_depth), [0, 0], [h, w], [1, 2])
     return net.Relu(net.Add(y, np.float32(0.5)))
+
+
+def volume(net, pick):
+    return net.input(pick(1, 2), pick(4, 2, 18), pick(4, 3, 6), pick(5, 4), pick(6, 4))
+
+
+@case(volumes.join_frames)
+def volume_convolutions(net, pick):
+    depth = pick(3, 1, 2)
+    pads = [pick(depth // 2, 0, depth), 1, 0, pick(depth // 2, 0), 1, 2]
+    y = net.conv(volume(net, pick), 4, (depth, 3, 3), pads=pads, strides=[pick(1, 2), pick(1, 2), 1], group=pick(1, 2))
+    y = net.Relu(net.batch_norm(y))
+    y = net.Add(y, net.conv(y, 4, (3, 1, 1), pads=[2, 0, 0] * 2, dilations=[2, 1, 1]))
+    y = net.Mul(y, net.Sigmoid(net.conv(net.GlobalAveragePool(y), 4)))
+    return net.conv(net.PRelu(y, net.weights(4, 1, 1, 1)), pick(3, 20))
+
+
+@case(volumes.join_frames)
+def volume_pools_and_classifier(net, pick):
+    y = net.conv(net.Sub(volume(net, pick), np.float32(0.5)), 4)
+    window = {"kernel_shape": [pick(2, 3, 1), 2, 2], "strides": [pick(2, 1), 2, 2]}
+    padded = {"pads": [int(window["kernel_shape"][0] > 1), 0, 0] * 2}
+    kind = pick("MaxPool", "AveragePool")
+    extra = pick({}, padded, {"ceil_mode": 1}, {**padded, "count_include_pad": 1} if kind == "AveragePool" else {})
+    y = getattr(net, kind)(y, **window, **extra)
+    y = pick(net.GlobalAveragePool, net.GlobalMaxPool, net.Relu, lambda y: net.ReduceMean(y, axes=[2], keepdims=0))(y)
+    y = net.Flatten(y)
+    return net.Gemm(y, net.weights(3, dims(y)[1]), transB=1)
+
+
+@case(volumes.join_frames)
+def volume_decoder(net, pick):
+    x = volume(net, pick)
+    skip = net.conv(x, 4)
+    low = net.conv(net.Pad(skip, [0, 0, 1, 0, 0, 0, 0, 1, 1, 0], mode="constant"), 4, 2, strides=[2, 2, 2])
+    if pick(True, False):
+        kernel, pad, more = pick((2, 0, 0), (3, 1, 1), (4, 1, 0), (1, 0, 1))
+        stated = {"strides": [2] * 3, "pads": [pad] * 6, "output_padding": [more] * 3}
+        high = net.ConvTranspose(low, net.weights(4, 2, *[kernel] * 3), net.weights(2), **stated)
+    else:
+        high = net.Resize(low, None, np.array([1, 1, 2, 2, 2], np.float32), mode=pick("nearest", "linear"))
+    joined = net.Concat(net.Slice(high, [0, 0, 0], list(dims(x)[2:]), [2, 3, 4]), skip, axis=1)
+    first, second = net.split(joined, [1, dims(x)[2] - 1], axis=2)
+    return net.Softmax(net.conv(net.Concat(second, first, axis=2), 3), axis=1)
+
+
+@case(rows.regroup)
+def pillars(net, pick):
+    count = pick(4100, 8200, 9000, 300)
+    y = net.Transpose(net.MatMul(net.input(count, 3, 2), net.weights(2, 4)), perm=[0, 2, 1])
+    y = net.Relu(net.Transpose(net.batch_norm(y), perm=[0, 2, 1]))
+    if pick(False, True):
+        top = net.Tile(net.ReduceMax(y, axes=[1]), [1, 3, 1])
+        y = net.MatMul(net.Concat(y, top, axis=2), net.weights(8, 2))
+    return net.ReduceMax(y, axes=[1], keepdims=pick(1, 0))
+
+
+@case(rows.regroup)
+def long_rows_or_columns(net, pick):
+    x = net.input(*pick((1, 2, 8200, 3), (1, 2, 1, 9000), (2, 2, 2, 8194)))
+    y = net.Relu(net.conv(x, 4))
+    y = net.MaxPool(y, kernel_shape=[1, 3]) if dims(x)[3] == 3 else net.Softmax(y, axis=1)
+    return net.Add(net.conv(y, 4), y)
+
+
+@case(rows.reduce_regrouped)
+def point_cloud(net, pick):
+    y = net.Relu(net.conv(net.input(pick(1, 2), 3, pick(9000, 16384)), 4))
+    return net.MatMul(pick(net.ReduceMax, net.ReduceMean)(y, axes=[2], keepdims=0), net.weights(4, 2))
+
+
+@case(wide.convolve_in_pieces, wide.layer_in_pieces, wide.slice_of_pieces, wide.join_pieces)
+def wide_dense_layers(net, pick):
+    def dense(x, count):
+        return net.Gemm(x, net.weights(count, dims(x)[1]), net.weights(count), transB=1)
+
+    hidden = net.Relu(dense(net.input(pick(1, 2), pick(10000, 4, 3 * 3001)), 4))
+    hidden = dense(hidden, pick(8200, 8209, 17000))
+    hidden = net.Mul(net.batch_norm(net.HardSwish(hidden)), net.Sigmoid(hidden))
+    y = net.Add(dense(hidden, 4), dense(net.Slice(hidden, [4000], [4200], [1]), 4))
+    return net.Relu(dense(y, pick(9000, 21843, 3)))
+
+
+@case(wide.join_pieces)
+def dense_layer_to_image_and_back(net, pick):
+    n, (c, side) = pick(1, 2), pick((160, 8), (200, 7), (3, 60))
+    y = net.Relu(net.MatMul(net.input(n, 4), net.weights(4, c * side * side)))
+    image = net.conv(net.Reshape(y, [n, c, side, side]), c, group=c)
+    joined = net.Concat(net.Flatten(image), net.input(n, 5), axis=1)
+    return net.MatMul(joined, net.weights(2, dims(joined)[1]).T)
+
+
+@case(convolutions.shorten_transposed)
+def wide_transposed_convolution(net, pick):
+    kernel, strides = pick(
+        ((64, 64), (32, 32)), ((32, 32), (16, 16)), ((23, 23), (23, 23)), ((1, 80), (1, 40)), ((3, 70), (2, 1)),
+        ((37, 2), (5, 2)), ((25, 25), (1, 2)), ((2, 2), (48, 3)),
+    )  # fmt: skip
+    groups, pad = pick(1, 2), pick(0, 1) * (min(kernel) > 2)
+    x = net.input(pick(1, 2), 2, pick(3, 1), pick(2, 1))
+    weights, bias = net.weights(2, 2 // groups, *kernel), net.weights(2)
+    return net.ConvTranspose(x, weights, bias, strides=strides, group=groups, pads=[pad] * 4)

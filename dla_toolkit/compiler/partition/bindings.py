@@ -186,8 +186,8 @@ def _axes(tensor: ir.Value, chain: Sequence[ir.Node], *, inwards: bool) -> Nchw 
     for node in chain:
         if node.op_type != "Transpose" or keeps_flat_order(node):
             continue
-        moves = permutation(node)
-        groups = _group(order, nchw, dims(node.outputs[0] if inwards else node.inputs[0]))
+        moves, sides = _merged(node)
+        groups = _group(order, nchw, tuple(sides[axis] for axis in moves) if inwards else sides)
         if groups is None:
             return None
         order = [axis for at in range(len(moves)) for axis in groups[moves.index(at) if inwards else moves[at]]]
@@ -195,6 +195,14 @@ def _axes(tensor: ir.Value, chain: Sequence[ir.Node], *, inwards: bool) -> Nchw 
         if [axis for axis in usual if axis in order] == order:
             return usual
     return cast(Nchw, (*(axis for axis in NCHW_AXES if axis not in order), *order))
+
+
+def _merged(transpose: ir.Node) -> tuple[list[int], Shape]:
+    """Its permutation and its input's shape, with the axes that stay side by side as one."""
+    shape, order = dims(transpose.inputs[0]), permutation(transpose)
+    starts = [axis for before, axis in zip((None, *order), order, strict=False) if before != axis - 1]
+    bounds = [*sorted(starts), len(shape)]
+    return list(map(bounds.index, starts)), tuple(math.prod(shape[a:b]) for a, b in itertools.pairwise(bounds))
 
 
 def _group(order: Sequence[int], nchw: Shape, shape: Shape) -> list[list[int]] | None:

@@ -15,7 +15,7 @@ from dla_toolkit.compiler.rewrites.dla import (
     shuffles,
     slices,
 )
-from dla_toolkit.compiler.rewrites.dla.ranks import picks, space_to_batch
+from dla_toolkit.compiler.rewrites.dla.ranks import picks, rows, space_to_batch, volumes, wide
 from dla_toolkit.compiler.rewrites.driver import Rewrite, Rewriter, Rewritten
 from dla_toolkit.compiler.rules import Target
 
@@ -42,6 +42,7 @@ _FOLD_SCALES = (
     elementwise.fold_into_next_conv,
 )
 _RECOGNIZE_MOVES = (
+    rows.reduce_regrouped,
     picks.pick_channels,
     elementwise.constant_as_scale,
     *_FOLD_SCALES,
@@ -79,12 +80,20 @@ _SINK_GATHERS = (
     channels.gather_after_layer,
 )
 _FOLD_GATHERS = (channels.narrow_gather, channels.gather_after_layer, channels.fold_into_next_conv)
+_MEET_SIZES = (
+    wide.convolve_in_pieces,
+    wide.layer_in_pieces,
+    wide.slice_of_pieces,
+    rows.regroup,
+    shuffles.merge_shuffles,
+)
 _MEET_LIMITS = (
     channels.gather_explicitly,
     padding.pad_by_conv,
     convolutions.unstrided_as_conv,
     convolutions.unpad_and_slice,
     convolutions.ungroup,
+    convolutions.shorten_transposed,
     pools.chain_pools,
     pools.large_average_as_conv,
     convolutions.shorten_stride,
@@ -102,6 +111,8 @@ PASSES: tuple[tuple[Rewrite, ...], ...] = (
     _REPLACE_OPERATORS,
     _SINK_GATHERS,
     _FOLD_GATHERS,
+    _MEET_SIZES,
+    (wide.join_pieces, shuffles.merge_shuffles, shuffles.fold_into_next_conv),
     _MEET_LIMITS,
     (slices.split_as_slices, slices.slice_at_the_source, slices.widen_slice),
     (slices.slice_by_conv, slices.int32_indices),
@@ -132,6 +143,8 @@ def rewrite_for_parser(model: ir.Model) -> list[str]:
 
 
 def apply_passes(rewriter: Rewriter, *, average_by_conv: bool = False) -> Rewriter:
+    rewriter.sweep([volumes.frame_by_frame(rewriter.graph)])
+    rewriter.sweep([volumes.join_frames])
     rewriter.sweep(ANY_RANK)
     rewriter.sweep([layout.layout_normalization(rewriter.graph)])
     for rewrites in PASSES:

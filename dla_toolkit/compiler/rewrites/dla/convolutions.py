@@ -5,7 +5,8 @@ independent, so they can be split and joined. A stride of f * s is a stride of s
 
 DLA has ConvTranspose only unpadded, undilated and in one group. At stride 1 it is a Conv with the kernel flipped.
 Otherwise its pads crop the result, so they are a Slice; output_padding and dilation are zeros in the kernel; and
-groups are blocks on the diagonal of a dense kernel.
+groups are blocks on the diagonal of a dense kernel. A stride of f * s is a stride of s that gives each of f phases
+channels of its own, and then a one-hot ConvTranspose that interleaves them.
 """
 
 import bisect
@@ -29,7 +30,7 @@ from dla_toolkit.compiler.rewrites.builders import (
     windows_of,
 )
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, require, rewrite
-from dla_toolkit.compiler.rules import cbuf_banks, limits
+from dla_toolkit.compiler.rules import cbuf_banks, judge, limits
 from dla_toolkit.types import Array
 
 _CHANNEL_ATOM = 32
@@ -37,6 +38,8 @@ _CHANNEL_ATOM = 32
 _MOST_PARTS = 256
 _DENSE_CHANNELS = 32
 """Groups are packed into dense kernels about this wide: DLA multiplies that many channels at once anyway."""
+
+_TRANSPOSED_SIZES = {limit.code for limit in (limits.DECONV_KERNEL, limits.DECONV_STRIDE, limits.DECONV_SQUARE)}
 
 
 def _axes(node: ir.Node) -> Iterator[tuple[int, AxisWindow]]:
@@ -85,7 +88,7 @@ def _sum_of_taps(rewriter: Rewriter, node: ir.Node, axis: int, most_taps: int) -
     x, weights, windows = operand(node), parameter(node, 1), windows_of(node)
     whole, length, outputs = windows[axis - 2], dims(x)[axis], dims(node.outputs[0])[axis]
     parts, bias = [], constant(optional_input(node, 2))
-    for first_tap, end_tap in _even_parts(whole.kernel, most_taps):
+    for first_tap, end_tap in even_parts(whole.kernel, most_taps):
         window = AxisWindow(end_tap - first_tap, whole.stride, whole.dilation if end_tap - first_tap > 1 else 1)
         lead = whole.before - first_tap * whole.dilation
         first = max(0, -((window.span - 1 - lead) // window.stride))
@@ -105,7 +108,7 @@ def _sum_of_taps(rewriter: Rewriter, node: ir.Node, axis: int, most_taps: int) -
     return rewriter.scale_shift(rewriter.combine("Add", parts), shift=0.0 if bias is None else bias)
 
 
-def _even_parts(count: int, most: int, unit: int = 1) -> list[tuple[int, int]]:
+def even_parts(count: int, most: int, unit: int = 1) -> list[tuple[int, int]]:
     """As few ranges as can be, of about one size, that start on multiples of `unit`."""
     units = -(-count // unit)
     parts = -(-units // (most // unit))
@@ -151,12 +154,12 @@ def _split_channels(rewriter: Rewriter, node: ir.Node, most: int) -> ir.Value:
     per_group = weights.shape[1]
     if groups == 1:
         parts, bias = [], constant(optional_input(node, 2))
-        for first, end in _even_parts(per_group, most, _unit(most)):
+        for first, end in even_parts(per_group, most, _unit(most)):
             piece = rewriter.crop(x, {1: (first, end)})
             parts.append(rewriter.convolve(piece, weights[:, first:end], windows, None if first else bias))
         return rewriter.combine("Add", parts)
     parts, outputs, most_groups = [], len(weights) // groups, max(1, most // per_group)
-    for first, end in _even_parts(groups, most_groups, _unit(most_groups, per_group)):
+    for first, end in even_parts(groups, most_groups, _unit(most_groups, per_group)):
         piece = rewriter.crop(x, {1: (first * per_group, end * per_group)})
         kept = slice(first * outputs, end * outputs)
         parts.append(rewriter.convolve(piece, weights[kept], windows, bias_of(node)[kept]))
@@ -220,6 +223,40 @@ def ungroup(rewriter: Rewriter, node: ir.Node) -> Replacement:
         x = rewriter.crop(operand(node), {1: (first * inputs, end * inputs)})
         parts.append(rewriter.copy_of(node, x, _block_diagonal(grouped[first:end]), bias[first:end].ravel(), group=1))
     return rewriter.concat(parts)
+
+
+@rewrite("write it in two steps, or in parts, with smaller kernels and strides", "ConvTranspose")
+def shorten_transposed(rewriter: Rewriter, node: ir.Node) -> Replacement:
+    """Once it is unpadded, undilated and in one group."""
+    broken = {finding.rule for finding in judge(node, rewriter.target)} if is_fixed_2d(node) else set()
+    if broken.isdisjoint(_TRANSPOSED_SIZES) or attribute(node, "group") > 1:
+        return None
+    axis, window = max(_axes(node), key=lambda entry: max(entry[1].kernel, entry[1].stride))
+    if window.stride > 1 and dims(node.inputs[0])[axis] == 1:
+        stated = window_attributes(along(axis, window._replace(stride=1), windows_of(node)))
+        return rewriter.copy_of(node, operand(node), **stated)
+    phases = next((count for count in range(2, limits.DECONV_STRIDE.high + 1) if window.stride % count == 0), 0)
+    if phases:
+        return _by_phases(rewriter, node, axis, phases)
+    require(window.stride == 1, f"its stride of {window.stride} has no factor that fits")
+    x, length, parts = operand(node), dims(node.outputs[0])[axis], []
+    for first, end in even_parts(window.kernel, limits.DECONV_SQUARE.low - 1):
+        stated = window_attributes(along(axis, AxisWindow(end - first), windows_of(node)))
+        y = rewriter.copy_of(node, x, parameter(node, 1).take(range(first, end), axis), None, **stated)
+        parts.append(rewriter.zero_pad(y, {axis: (first, length - first - dims(y)[axis])}))
+    return rewriter.scale_shift(rewriter.combine("Add", parts), shift=bias_of(node))
+
+
+def _by_phases(rewriter: Rewriter, node: ir.Node, axis: int, phases: int) -> ir.Value:
+    weights, windows = np.moveaxis(parameter(node, 1), axis, -1), windows_of(node)
+    inputs, outputs, across, kernel = weights.shape
+    short = AxisWindow(-(-kernel // phases), windows[axis - 2].stride // phases)
+    taps = np.pad(weights, [(0, 0)] * 3 + [(0, -kernel % phases)]).reshape(inputs, outputs, across, -1, phases)
+    taps = np.moveaxis(taps.transpose(0, 1, 4, 2, 3).reshape(inputs, outputs * phases, across, -1), -1, axis)
+    y = rewriter.copy_of(node, operand(node), taps, None, **window_attributes(along(axis, short, windows)))
+    one_hot = np.expand_dims(np.eye(outputs * phases).reshape(-1, outputs, phases), 5 - axis)
+    y = rewriter.copy_of(node, y, one_hot, bias_of(node), **window_attributes(along(axis, AxisWindow(phases, phases))))
+    return rewriter.crop(y, {axis: (0, dims(node.outputs[0])[axis])})
 
 
 def _block_diagonal(grouped: Array) -> Array:

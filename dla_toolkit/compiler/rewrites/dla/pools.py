@@ -41,8 +41,8 @@ from dla_toolkit.types import Array
 
 _PROVEN_CHAIN_WINDOW = 5
 """Chains of 5x5 pools are known to build, and the 5, 9 and 13 of a pyramid then share their first links."""
-_GLOBAL = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
-_ACROSS_TENSORS = {"ReduceMean": "Mean", "ReduceSum": "Sum", "ReduceMax": "Max", "ReduceMin": "Min"}
+GLOBAL_REDUCTIONS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
+ACROSS_TENSORS = {"ReduceMean": "Mean", "ReduceSum": "Sum", "ReduceMax": "Max", "ReduceMin": "Min"}
 _MOST_LAYERS = 8
 _DEEPEST = 8
 
@@ -159,7 +159,7 @@ def _options(node: ir.Node) -> tuple[int, int]:
 
 def reduced_axes(node: ir.Node) -> list[int]:
     rank = len(dims(node.inputs[0]))
-    if node.op_type in _GLOBAL:
+    if node.op_type in GLOBAL_REDUCTIONS:
         return list(range(2, rank))
     given = constant(optional_input(node, 1))
     axes = attribute(node, "axes") if given is None else given.tolist()
@@ -183,11 +183,11 @@ def keep_dimensions(rewriter: Rewriter, node: ir.Node) -> Replacement:
     return rewriter.reshape(kept, dims(node.outputs[0]))
 
 
-@rewrite("write it with pools, or over channels with a convolution", *REDUCTIONS, *_GLOBAL)
+@rewrite("write it with pools, or over channels with a convolution", *REDUCTIONS, *GLOBAL_REDUCTIONS)
 def reduce_by_pooling(rewriter: Rewriter, node: ir.Node) -> Replacement:
     if not is_fixed_2d(node):
         return None
-    x, kind = operand(node), _GLOBAL.get(node.op_type, node.op_type)
+    x, kind = operand(node), GLOBAL_REDUCTIONS.get(node.op_type, node.op_type)
     lengths = {axis: dims(x)[axis] for axis in reduced_axes(node) if dims(x)[axis] > 1}
     require(0 not in lengths, "it reduces across the batch")
     windows = [AxisWindow(lengths.get(axis, 1)) for axis in SPATIAL_AXES]
@@ -223,7 +223,7 @@ def reduce_stack(rewriter: Rewriter, node: ir.Node) -> Replacement:
         layers = [_layer(rewriter, x, axes[0], index, _DEEPEST) for index in range(dims(x)[axes[0]])]
     except _NotAStack:
         return None
-    return rewriter.reshape(rewriter.add(_ACROSS_TENSORS[node.op_type], *layers), dims(node.outputs[0]))
+    return rewriter.reshape(rewriter.add(ACROSS_TENSORS[node.op_type], *layers), dims(node.outputs[0]))
 
 
 def _layer(rewriter: Rewriter, x: ir.Value, axis: int, index: int, depth: int) -> ir.Value:

@@ -123,22 +123,22 @@ def hoist_above_reshape(rewriter: Rewriter, node: ir.Node) -> Replacement:
 @rewrite("put a copying layer between it and the Slice or Concat next to it", "Reshape", "Transpose")
 def separate_from_slice_or_concat(rewriter: Rewriter, node: ir.Node) -> Replacement:
     broken = {finding.rule for finding in judge(node, rewriter.target)}
-    if not broken or not broken <= _NEIGHBOUR_RULES or _is_input_packing(node) or _is_output_packing(node):
+    if not broken or not broken <= _NEIGHBOUR_RULES or is_packing(node):
         return None
     if any(verdict(layer, rewriter.target) == "no" for layer in _layers_round(node)):
         return None  # The host is about to have them, and does shuffles for nothing.
     follows, leads = (
         any(n.op_type in SLICE_OR_CONCAT for n in side) for side in (node.predecessors(), node.successors())
     )
-    y = rewriter.copy_of(node, _copy(rewriter, operand(node)) if follows else operand(node))
-    return _copy(rewriter, y) if leads else y
+    y = rewriter.copy_of(node, copying_layer(rewriter, operand(node)) if follows else operand(node))
+    return copying_layer(rewriter, y) if leads else y
 
 
 @rewrite("put a copying layer between it and the Slice or Concat after it", "Softmax")
 def separate_softmax(rewriter: Rewriter, node: ir.Node) -> Replacement:
     if {finding.rule for finding in judge(node, rewriter.target)} != {limits.SOFTMAX_NEIGHBOUR.code}:
         return None
-    return _copy(rewriter, rewriter.copy_of(node, operand(node)))
+    return copying_layer(rewriter, rewriter.copy_of(node, operand(node)))
 
 
 def _layers_round(shuffle: ir.Node) -> set[ir.Node]:
@@ -152,7 +152,7 @@ def _layers_round(shuffle: ir.Node) -> set[ir.Node]:
     return {node for node in found if node.op_type not in SHUFFLES}
 
 
-def _copy(rewriter: Rewriter, x: ir.Value) -> ir.Value:
+def copying_layer(rewriter: Rewriter, x: ir.Value) -> ir.Value:
     y = rewriter.depthwise(x, np.ones(1), [AxisWindow(), AxisWindow()])
     conv = y.producer()
     return y if conv and rewriter.fits(conv) else rewriter.add("MaxPool", x, kernel_shape=[1, 1])
@@ -169,6 +169,10 @@ def _shuffles_up_to(shuffle: ir.Node) -> list[ir.Node]:
 def _is_inner(rewriter: Rewriter, shuffle: ir.Node) -> bool:
     """Otherwise it is packing, or the host's."""
     return rewriter.precedes_work(shuffle) and not _is_input_packing(shuffle)
+
+
+def is_packing(shuffle: ir.Node) -> bool:
+    return _is_input_packing(shuffle) or _is_output_packing(shuffle)
 
 
 def _is_input_packing(shuffle: ir.Node) -> bool:

@@ -20,6 +20,7 @@ from dla_toolkit.compiler.rewrites.dla.tracing import mover, positions
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, rewrite
 from dla_toolkit.types import Array, Shape
 
+_BETWEEN = ("Conv", "BatchNormalization", "PRelu", *POINTWISE, *ARITHMETIC, *SHUFFLES)
 _DEEPEST = 48
 """The most layers that may lie in a row between the two moves."""
 
@@ -45,13 +46,27 @@ class _Whole(NamedTuple):
 def dilate(rewriter: Rewriter, node: ir.Node) -> Replacement:
     result = node.outputs[0]
     batched = [result, *_permuted_from(result)][-1]
-    if batched.producer() is None or len(dims(batched)) not in (3, 4) or dims(batched)[0] == 1:
+    if len(dims(batched)) not in (3, 4) or dims(batched)[0] == 1 or not _is_worth_tracing(batched):
         return None
     for whole in _interleavings(result, batched, inwards=False):
         unbatcher = _Unbatcher(rewriter)
         if (y := unbatcher.whole(batched, whole.phases, _DEEPEST)) is not None and unbatcher.has_dilated:
             return rewriter.reshape(rewriter.transpose(y, np.argsort(whole.order).tolist()), dims(result))
     return None
+
+
+def _is_worth_tracing(batched: ir.Value) -> bool:
+    """Whether a layer's window, and before it a move into the batch, lie not far behind."""
+    x, has_window = batched, False
+    for _ in range(_DEEPEST):
+        node = made_by(x, *_BETWEEN, *PERMUTATIONS)
+        if node is None or not is_plain(node) or not activations(node):
+            break
+        has_window |= node.op_type == "Conv" and any(window.kernel > 1 for window in windows_of(node))
+        x = activations(node)[0]
+        if has_window and node.op_type in PERMUTATIONS and dims(x)[:1] != dims(batched)[:1]:
+            return True
+    return False
 
 
 def _permuted_from(value: ir.Value) -> Iterator[ir.Value]:
@@ -124,7 +139,7 @@ class _Unbatcher:
         return None
 
     def _layer(self, x: ir.Value, phases: _Phases, depth: int) -> ir.Value | None:
-        node = made_by(x, "Conv", "BatchNormalization", "PRelu", *POINTWISE, *ARITHMETIC, *SHUFFLES)
+        node = made_by(x, *_BETWEEN)
         if node is None or not is_plain(node):
             return None
         if node.op_type in SHUFFLES:
