@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dla_toolkit.compiler.estimating import estimate as estimate
     from dla_toolkit.data.frame import Frame as Frame
     from dla_toolkit.doctor.diagnosis import diagnose as diagnose
+    from dla_toolkit.evaluate.evaluation import evaluate_loadable as evaluate_loadable
     from dla_toolkit.inference_session import InferenceSession as InferenceSession
     from dla_toolkit.loadable.bundle import Loadable as Loadable
     from dla_toolkit.loadable.inspection import inspect_loadable as inspect_loadable
@@ -50,6 +51,7 @@ _MODULE_OF = {
     "check": "compiler.api",
     "diagnose": "doctor.diagnosis",
     "estimate": "compiler.estimating",
+    "evaluate_loadable": "evaluate.evaluation",
     "explain_layers": "verify.layers",
     "import_onnxruntime": "onnx_session",
     "inspect_loadable": "loadable.inspection",

@@ -32,6 +32,7 @@ _ENTRIES = {
     "build-loadable": _Entry(_BUILD, "Compile a model into a loadable.", f"yolov8n.onnx --allow-host {_INT8} -o y.dla"),
     "prepare": _Entry(_BUILD, "Do all of a build that needs no board.", f"yolov8n.onnx --allow-host {_INT8} -o ready"),
     "run": _Entry(_RUN, "Run arrays or pictures, and save the raw outputs.", "y.dla -i photos/ -o outputs.npz"),
+    "evaluate": _Entry(_RUN, "Score it beside the float model.", "y.dla --model yolov8n.onnx --data photos/"),
     "verify": _Entry(_RUN, "Check that this device computes it properly.", "y.dla"),
     "bench": _Entry(_RUN, "Time it, or sweep a model's shapes and precisions.", "y.dla --core all"),
     "inspect": _Entry(_RUN, "Describe its tensors and how it was built.", "y.dla"),

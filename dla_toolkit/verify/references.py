@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import DlaPart, Interface
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.types import Array, Feeds
+
+if TYPE_CHECKING:
+    from dla_toolkit.compiler.options import ModelOptions
 
 RunModel = Callable[[Feeds], Feeds]
 
@@ -86,16 +89,21 @@ def open_trace(context: Context, names: Collection[str]) -> RunModel:
 
 def open_float_model(model: Any, context: Context, interface: Interface) -> RunModel:
     """The user's own file in ONNX Runtime, giving the DLA's outputs too where the model has those tensors."""
-    from dla_toolkit.compiler.options import ModelOptions
     from dla_toolkit.compiler.validate.reference import open_original
 
     if files.is_path(model) and files.as_path(model, "model").is_dir():
         raise InputError(
             f"{model} is a folder. {option('model')} takes the ONNX file, and {option('prepared')} the folder."
         )
+    return open_original(model, options_for(interface), [*dla_outputs(context), *selected_from(context)])
+
+
+def options_for(interface: Interface) -> "ModelOptions":
+    """Those that give the user's model this interface's shapes and outputs."""
+    from dla_toolkit.compiler.options import ModelOptions
+
     shapes = {tensor.name: [size or 1 for size in tensor.shape] for tensor in interface.inputs}
-    options = ModelOptions(shape=shapes, outputs=[tensor.name for tensor in interface.outputs])
-    return open_original(model, options, [*dla_outputs(context), *selected_from(context)])
+    return ModelOptions(shape=shapes, outputs=[tensor.name for tensor in interface.outputs])
 
 
 def open_simulation(folder: files.StrPath, interface: Interface) -> RunModel:

@@ -1,0 +1,1 @@
+"""`evaluate`: a loadable beside the float model, by the task's own measure."""

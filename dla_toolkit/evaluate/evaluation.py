@@ -1,0 +1,206 @@
+"""`evaluate`: how much of the task's score does this loadable lose on the user's data?"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+import msgspec
+from typing_extensions import Unpack
+
+from dla_toolkit._util import files
+from dla_toolkit._util.options import option
+from dla_toolkit._util.progress import track
+from dla_toolkit._util.text import plural
+from dla_toolkit._util.values import check_choice, checked
+from dla_toolkit.data import images
+from dla_toolkit.data.samples import folder_files, read_samples
+from dla_toolkit.errors import InputError
+from dla_toolkit.evaluate.page import PAGE, Gallery
+from dla_toolkit.evaluate.report import Evaluation, RanOn, conclude
+from dla_toolkit.loadable.bundle import Loadable, LoadableSource, check_outputs
+from dla_toolkit.loadable.manifest import Interface
+from dla_toolkit.loadable.placement import Placement
+from dla_toolkit.loadable.preprocess import Preprocess
+from dla_toolkit.loadable.task import TaskKind, TaskSpec
+from dla_toolkit.runtime.context import Context
+from dla_toolkit.runtime.options import BY_NAME, ContextOptions
+from dla_toolkit.runtime.run_files import as_tuple, interface_of
+from dla_toolkit.tasks.labels import Labels, read_labels
+from dla_toolkit.tasks.labels.data_yaml import DataYaml, is_yaml
+from dla_toolkit.tasks.labels.pairing import read_names
+from dla_toolkit.tasks.metrics import WORKING_CONFIDENCE, tally_for
+from dla_toolkit.tasks.plain import picture_size
+from dla_toolkit.types import Array, Feeds
+from dla_toolkit.verify.references import options_for
+
+if TYPE_CHECKING:
+    from dla_toolkit.remote.client import RemoteSource
+
+_Confidence = Annotated[float, msgspec.Meta(gt=0, lt=1)]
+_Drop = Annotated[float, msgspec.Meta(ge=0, le=100)]
+
+
+@dataclass(frozen=True)
+class Question:
+    """What `evaluate_loadable` was asked, but for how to run the loadable."""
+
+    model: Any
+    data: Any
+    labels: files.StrPath | None
+    task: TaskKind | None
+    names: tuple[str, ...]
+    confidence: float
+    max_drop: float | None
+    html: files.StrPath | None
+
+
+def evaluate_loadable(
+    loadable: LoadableSource,
+    model: Any,
+    data: Any,
+    labels: files.StrPath | None = None,
+    *,
+    task: TaskKind | None = None,
+    names: files.StrPath | Sequence[str] | None = None,
+    confidence: float = WORKING_CONFIDENCE,
+    max_drop: float | None = None,
+    html: files.StrPath | None = None,
+    preprocess: Preprocess | str | None = None,
+    remote: "RemoteSource | None" = None,
+    **context_options: Unpack[ContextOptions],
+) -> Evaluation:
+    """Score the loadable and the float `model` on `data`: by `labels` if given, and else by their agreement.
+
+    `data` takes the forms that calibration data takes, or is a data.yaml, which brings its own labels. `names` are the
+    model's classes. `html` is a page to write, of the pictures that changed most. With `remote`, only the loadable
+    runs on that machine.
+    """
+    if model is None or data is None:
+        raise InputError(
+            f"Evaluating needs the float model and your data. Give {option('model')} and {option('data')}."
+        )
+    if task is not None:
+        check_choice("task", task, get_args(TaskKind))
+    check_outputs([(html, PAGE)], [loadable, model, data, labels, names])
+    if is_yaml(data):
+        data, labels = DataYaml.read(Path(data)).pictures(), labels or data
+    confidence, max_drop = checked("confidence", confidence, _Confidence), checked("max_drop", max_drop, _Drop | None)
+    question = Question(model, data, labels, task, _class_names(names), confidence, max_drop, html)
+    opened = Loadable.open(loadable)
+    if remote is not None:
+        from dla_toolkit.evaluate.remote import evaluate_on
+
+        return evaluate_on(remote, opened, question, preprocess, context_options)
+    with Context(opened, **BY_NAME | context_options) as context:
+        scorer = Scorer(opened, question, interface_of(context, preprocess), not context.knows_input_order)
+        for feeds in track(scorer.samples, "Evaluating"):
+            scorer.add(feeds, as_tuple(context.submit(feeds)))
+        return scorer.finish(RanOn(context.device, context.core, context.mode))
+
+
+class Scorer:
+    """Takes the loadable's outputs for each batch of its `samples`, from wherever it runs, and does all the rest."""
+
+    def __init__(self, loadable: Loadable, question: Question, interface: Interface, by_name: bool) -> None:
+        from dla_toolkit.compiler.frontend.pytorch import exported_for
+        from dla_toolkit.compiler.validate.reference import open_original
+
+        model = exported_for(question.model, loadable)
+        self._name, self._question, self.interface = loadable.name, question, interface
+        self._float_model = open_original(model, options_for(interface))
+        self._task = task = _task_of(model, interface, question)
+        self._labels: Labels | None = None
+        self.data = question.data
+        if question.labels is not None:
+            self._labels = read_labels(question.labels, _labelled_files(question.data, task), task)
+            self.data = self._labels.pictures
+            if task and not task.names and task.classes:
+                names = tuple(self._labels.names.get(number, name) for number, name in task.class_names.items())
+                self._task = task = msgspec.structs.replace(task, names=names)
+        self.samples = read_samples(self.data, interface, by_name=by_name)
+        self._tally = tally_for(task, confidence=question.confidence)
+        self._gallery = Gallery(interface, task, question.confidence, draws=question.html is not None)
+        self._batches = 0
+
+    def add(self, feeds: Feeds, outputs: Sequence[Array]) -> None:
+        by_name = {tensor.name: array for tensor, array in zip(self.interface.outputs, outputs, strict=True)}
+        names, self._batches = self.samples.batch_names(self._batches), self._batches + 1
+        for name, inputs, *pair in self._split(names, feeds, self._float_model(feeds), by_name):
+            labels, placements = self._label(name) if self._labels else (None, None)
+            (change,) = self._tally.add(*(self._tally.read(each, placements) for each in pair), labels)  # type: ignore[call-arg]
+            self._gallery.offer(change, name, inputs, *pair)
+
+    def finish(self, ran_on: RanOn) -> Evaluation:
+        question = self._question
+        result = conclude(self._tally, self._task, self.interface.preprocess, question.max_drop, ran_on)
+        result = replace(result, changed_most=self._gallery.names)
+        if question.html is not None:
+            files.write_file(question.html, self._gallery.page(self._name, result).encode(), PAGE)
+        return result
+
+    def _split(self, names: list[str], *batches: Feeds) -> Iterator[tuple[str, Feeds, Feeds, Feeds]]:
+        """Sample by sample, without the last batch's filling. Outputs with no batch axis stay together."""
+        feeds, of_float, of_loadable = batches
+        read = self._task.outputs if self._task else list(of_loadable)
+        if all(outputs[name].shape[:1] == (self.samples.batch,) for outputs in batches[1:] for name in read):
+            for row, name in enumerate(names):
+                first, second = ({n: outputs[n][row : row + 1] for n in read} for outputs in (of_float, of_loadable))
+                yield name, {n: array[row : row + 1] for n, array in feeds.items()}, first, second
+        else:
+            yield " + ".join(names), feeds, {name: of_float[name] for name in read}, of_loadable
+
+    def _label(self, name: str) -> tuple[list[Any], list[Placement] | None]:
+        assert self._labels
+        assert self._task
+        index, preprocess = self._tally.samples, self.interface.preprocess
+        picture = self._labels.pictures[index]
+        if name != str(picture):
+            raise InputError(f"{picture} holds several samples, but has the labels of one. Give each a file.")
+        if not (_is_located(self._task) and preprocess):
+            return [self._labels.of(index, (0, 0))], None
+        size = images.open_picture(picture, white_level=float("inf")).size  # Whatever its depth.
+        return [self._labels.of(index, size)], [Placement.of(preprocess, size, self._task.input_size)]
+
+
+def _is_located(task: TaskSpec | None) -> bool:
+    """Whether its labels are places in a picture."""
+    return bool(task and (task.is_detector or task.kind == "semantic"))
+
+
+def _labelled_files(data: Any, task: TaskSpec | None) -> list[Path]:
+    if files.is_path(data):
+        data = folder_files(Path(data)) if files.as_path(data, "data").is_dir() else [data]
+    if not (isinstance(data, list | tuple) and data and all(map(files.is_path, data))):
+        raise InputError(f"Labels are matched by file name, so {option('data')} must be a folder or a list of files.")
+    paths = list(map(Path, data))
+    if missing := [path for path in paths if not files.exists(path)]:
+        raise InputError(f"The data {missing[0]} does not exist.")
+    if _is_located(task) and (others := [path for path in paths if path.suffix.lower() not in images.SUFFIXES]):
+        raise InputError(f"{others[0]} is not a picture, so nothing tells where its labels lie. Give the pictures.")
+    return paths
+
+
+def _class_names(names: files.StrPath | Sequence[str] | None) -> tuple[str, ...]:
+    if not files.is_path(names):
+        return tuple(checked("names", names or (), tuple[str, ...]))
+    named = DataYaml.read(Path(names)).names if is_yaml(names) else read_names(Path(names))
+    return tuple(named[number] for number in sorted(named))
+
+
+def _task_of(model: Any, interface: Interface, question: Question) -> TaskSpec | None:
+    """The loadable's own, unless it has none, as those of older releases and of trtexec, or another is asked for."""
+    task = interface.task
+    if question.task not in (None, task and task.kind) or (task is None and picture_size(interface)):
+        from dla_toolkit.compiler.frontend import load_model
+        from dla_toolkit.compiler.heads.recognition import recognize
+
+        task = recognize(load_model(model, options_for(interface)), question.task)
+    if not (question.names and task):
+        return task
+    if task.classes not in (0, len(question.names)):
+        message = (
+            f"{option('names')} gives {plural(len(question.names), 'name')}, but the model has {task.classes} classes."
+        )
+        raise InputError(message, option="names")
+    return msgspec.structs.replace(task, names=question.names)
