@@ -68,6 +68,7 @@ fitting_options = section(
     _pool("--global-dram", "Limit for weights. [default: 512MiB]"),
     flag("--sparse", "Use 2:4 sparsity where the weights have it."),
     flag("--average-by-conv", "Average with convolutions, should TensorRT refuse an AveragePool."),
+    click.option("--speedups/--no-speedups", default=None, help="Rewrite layers for time too, or only to fit."),
     flag("--no-check", "Let TensorRT judge layers that our rules refuse."),
     flag("--accept-loss", "Write the build although its simulation is broken."),
     flag("--store-examples", "Keep some calibration samples beside the output, for verify."),

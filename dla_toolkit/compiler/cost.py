@@ -23,10 +23,6 @@ CLOCKS = Clocks(1600.0)
 _SLOW_CLOCKS = Clocks(614.4)
 """An Orin NX's, and an AGX Orin's at 15 W."""
 
-MOST_SLICES = 64
-"""To select more runs of channels than this, one convolution is better than a Slice for each."""
-MOST_SLICES_FOR_A_REORDERING = 4
-"""The same, where the slices would only put channels in another order."""
 MOST_FP16_SHARE_TO_MEND = 0.5
 """Of the work. A broken INT8 build that needs more in FP16 is refused: it would no longer be what was asked for."""
 LEAST_NOISE_RATIO_TO_RESTRUCTURE = {"AveragePool": 1.0, "Sigmoid": 2.0}

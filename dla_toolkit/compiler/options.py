@@ -52,6 +52,7 @@ class ModelKeywords(TypedDict, total=False):
     jetpack: str | None
     no_check: bool | None
     average_by_conv: bool | None
+    speedups: bool | None
     sram: int | None
     local_dram: int | None
     global_dram: int | None
@@ -91,6 +92,7 @@ class ModelOptions:
     jetpack: str | None = None
     no_check: bool = False
     average_by_conv: bool = False
+    speedups: bool = True
     sram: int | None = None
     local_dram: int = DEFAULT_POOL_BYTES["local_dram"]
     global_dram: int = DEFAULT_POOL_BYTES["global_dram"]

@@ -23,6 +23,7 @@ from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES
 from dla_toolkit.compiler.quantize.explain import HISTOGRAM_REACH, Explanation, LayerRow, explain
+from dla_toolkit.compiler.quantize.recipe import suits
 from dla_toolkit.compiler.timing.modules import choose_hardware
 from dla_toolkit.compiler.timing.report import estimate_of
 from dla_toolkit.data.examples import Examples
@@ -61,8 +62,12 @@ def explain_layers(
     stored = RecipeFile.from_bytes(content)
     options = ModelOptions.from_stored({**stored.options, "jetpack": opened.manifest.build.jetpack}, opened.name)
     model = exported_for(model, opened)
-    with quiet():
-        plan = pipeline.run(pipeline.Compilation(model, options), until=pipeline.set_io_precisions).float_plan
+    for speedups in (options.speedups, False):  # Earlier releases had none, and no option to say so.
+        with quiet():
+            job = pipeline.Compilation(model, replace(options, speedups=speedups))
+            plan = pipeline.run(job, until=pipeline.set_io_precisions).float_plan
+        if all(map(suits, stored.recipes, plan.dla_graphs)):
+            break
     plan.interface = with_preprocess(plan.interface, preprocess)
     samples, inputs = _samples(opened, plan, data)
     ranges = opened.manifest.accuracy.working_ranges if opened.manifest.accuracy else {}

@@ -66,7 +66,7 @@ def test_a_wrong_rewrite_is_named_and_nothing_is_written(fault, monkeypatch, tmp
 def test_a_fault_that_the_outputs_hide_is_found(monkeypatch):
     plant(monkeypatch, "second", weights_changed(FAULTS["swapped channels"]))
     with pytest.raises(MismatchError, match="'second'"):
-        fit(network("y = Conv(second, zero)", zero=np.zeros((1, 8, 1, 1), np.float32)))
+        fit(network("last = Tanh(second) y = Conv(last, zero)", zero=np.zeros((1, 8, 1, 1), np.float32)))
 
 
 def test_small_scores_beside_large_boxes_count(monkeypatch):

@@ -562,7 +562,7 @@ def shuffle(net, x, groups):
     channels.fold_into_next_conv,
 )
 def shuffle_units(net, pick):
-    half = pick(6, 5, 16)
+    half = pick(384, 6, 5, 16)
     x = image(net, pick, 2 * half)
     x = shuffle(net, net.Concat(net.conv(x, half), net.conv(x, half), axis=1) if pick(True, False) else x, 2)
     for _ in range(pick(3, 1, 6)):
@@ -573,9 +573,16 @@ def shuffle_units(net, pick):
     return net.conv(x, 3), net.conv(net.conv(x, 2 * half * pick(1, 2), group=2 * half), 3)
 
 
+@case(channels.scattered_by_conv)
+def scattered_channels(net, pick):
+    x = image(net, pick, pick(48, 10))
+    even, odd = (net.Gather(x, np.arange(at, dims(x)[1], 2), axis=1) for at in (0, 1))
+    return net.Concat(even, net.Relu(net.conv(odd, 5)), axis=1)
+
+
 @case(channels.gather_after_layer, channels.fold_into_next_conv)
 def shuffle_between_groups(net, pick):
-    groups, count = pick((3, 144), (3, 12), (2, 12))
+    groups, count = pick((3, 864), (3, 144), (3, 12), (2, 12))
     x = shuffle(net, net.conv(image(net, pick, 12), count, group=groups), groups)
     return net.conv(net.conv(net.Relu(net.batch_norm(x)), count, group=count), 12, group=groups)
 

@@ -77,7 +77,8 @@ def test_a_concat_copies_only_off_the_atom(channels, copied):
     net = Tiny()
     x = net.input(1, 32, 8, 8)
     joined = net.Concat(net.conv(x, channels), net.conv(x, channels, 3, pads=[1] * 4), axis=1)
-    assert [layer.work for layer in layers_of(net.model(net.conv(joined, 32))) if layer.unit == "copy"] == copied
+    layers = layers_of(net.model(net.conv(joined, 32)), speedups=False)
+    assert [layer.work for layer in layers if layer.unit == "copy"] == copied
 
 
 @pytest.mark.parametrize(("side", "in_dram"), [(128, 0), (129, 1)])

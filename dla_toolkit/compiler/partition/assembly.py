@@ -31,6 +31,7 @@ def assemble_plan(loaded: Loaded, partitioning: Partitioning, target: Target) ->
             plan.parts.append(source.as_graph())
             if source.rewritten:
                 _follow(plan, source.rewritten.aliases, source.rewritten.reordered)
+                plan.sources.update(source.rewritten.sources)
             _follow(plan, source.boundary.aliases, source.boundary.reordered)
         else:
             plan.parts.append(HostGraph(cut(loaded.model, source)))

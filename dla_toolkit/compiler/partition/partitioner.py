@@ -24,6 +24,7 @@ from dla_toolkit.compiler.partition.subgraphs import assign, components_of, cut,
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.precision_policy import matches
 from dla_toolkit.compiler.rewrites.dla import Rewritten, rewrite_for_dla
+from dla_toolkit.compiler.rewrites.speed import rewrite_for_speed
 from dla_toolkit.compiler.rules import Finding, Target, judge, limits
 from dla_toolkit.compiler.rules.whole import judge_whole
 from dla_toolkit.errors import InputError
@@ -173,6 +174,10 @@ class Partitioner:
             (knock_on if is_added else findings).extend(judge(node, target))
         blockers = [f for f in findings if f.verdict == "no"] or [f for f in knock_on if f.verdict == "no"]
         doubts = [finding for finding in findings + knock_on if finding.verdict == "uncertain"]
+        if rewritten and not blockers and self._options.speedups:
+            is_quantized = bool(self._loaded.imported_scales)
+            rewritten = rewritten.then(rewrite_for_speed(model, target, self._options, is_quantized=is_quantized))
+            doubts = doubts and [finding for node in model.graph for finding in judge(node, target)]
         overall = [] if blockers else judge_whole(model.graph, target, self._options)
         worded = ([self._in_users_words(f, rewritten) for f in group] for group in (blockers, doubts, overall))
         return CandidateSubgraph(nodes, boundary, rewritten, target, *worded)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -52,6 +52,23 @@ class Rewritten:
     aliases: dict[str, str]
     reordered: dict[str, str]
     added_macs: int
+    sources: dict[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
+
+    def then(self, later: "Rewritten") -> "Rewritten":
+        """The record of both, where `later` began with the result of this."""
+        applied = {name: self.applied.get(name, ()) + remedies for name, remedies in later.applied.items()}
+        aliases, reordered = (
+            {gone: later.aliases.get(kept, kept) for gone, kept in each.items()}
+            for each in (self.aliases, self.reordered)
+        )
+        return replace(
+            self,
+            applied={**self.applied, **applied},
+            aliases={**aliases, **later.aliases},
+            reordered=reordered,
+            added_macs=self.added_macs + later.added_macs,
+            sources=later.sources,
+        )
 
 
 class Rewriter(Builder):
@@ -130,6 +147,10 @@ class Rewriter(Builder):
             self._applied.setdefault(name, {})[entry.remedy] = None
         if self.added:
             set_origins(self.added[-1], (*origins(self.added[-1]), *names))
+        self.hand_over_names()
+
+    def hand_over_names(self) -> None:
+        """A copy takes the name of its original, once that is gone."""
         for original, copy in self._copies:
             if original.graph is None:
                 self.swap_names(original, copy)

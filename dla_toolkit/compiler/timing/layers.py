@@ -26,6 +26,7 @@ _ATOM_BYTES = 32
 _STEP = 64
 """The channels, and the kernels, that an INT8 convolution takes at once."""
 _FP16_PIXELS, _FP16_STEP = 16, 32
+CHANNELS_IN_A_STEP: Mapping[Precision, int] = {"int8": _STEP, "fp16": _FP16_STEP}
 _SPARSE_BYTES = 5 / 8
 _COPIES = (*ops.PERMUTATIONS, *ops.SLICE_OR_CONCAT, "Resize", "Pad")
 _SCALES = ("BatchNormalization", "Add", "Sub", "Mul", "Div")
@@ -39,10 +40,15 @@ def hardware_layers(plan: Plan, options: ModelOptions) -> list[HardwareLayer]:
 
 
 def layers_of(
-    nodes: Sequence[ir.Node], policy: PrecisionPolicy, absent: Collection[ir.Node] = ()
+    nodes: Sequence[ir.Node],
+    policy: PrecisionPolicy,
+    absent: Collection[ir.Node] = (),
+    bindings: Mapping[ir.Value, Binding] = {},
+    *,
+    sparse: bool = False,
 ) -> list[HardwareLayer]:
     """Those of some nodes, in running order, as if the `absent` nodes were gone. They need not fit DLA yet."""
-    return list(_Fuser(nodes, policy, absent=absent).layers())
+    return list(_Fuser(nodes, policy, bindings=bindings, sparse=sparse, absent=absent).layers())
 
 
 def reformatting(binding: Binding, index: int = 0) -> list[HardwareLayer]:
@@ -67,6 +73,10 @@ def _of_part(index: int, part: DlaGraph, options: ModelOptions) -> Iterator[Hard
     yield from fuser.layers()
     for binding in part.outputs:
         yield from reformatting(binding, index)
+
+
+def channels_in_an_atom(precision: Precision) -> int:
+    return _ATOM_BYTES // ELEMENT_BYTES[precision]
 
 
 def stored_bytes(shape: Sequence[int], precision: Precision) -> int:

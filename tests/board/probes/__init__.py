@@ -2,6 +2,7 @@
 
 from tests.board.probes import (  # noqa: F401
     arithmetic,
+    choices,
     descriptors,
     forms,
     hybrid,

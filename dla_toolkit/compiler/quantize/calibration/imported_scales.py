@@ -40,7 +40,9 @@ def cached_scales(plan: Plan, options: ModelOptions, imported: Mapping[str, floa
 
 def by_present_name(plan: Plan, scales: Mapping[str, float]) -> dict[str, float]:
     moved = {kept: scales[gone] for gone, kept in {**plan.reordered, **plan.aliases}.items() if gone in scales}
-    return {**moved, **scales}
+    known = {**moved, **scales}
+    found = {new: [known[old] for old in olds if old in known] for new, olds in plan.sources.items()}
+    return {**{new: max(each) for new, each in found.items() if each}, **known}
 
 
 def _check_same_model(
@@ -51,7 +53,7 @@ def _check_same_model(
     imported: Mapping[str, float],
 ) -> None:
     known = {query.name_of(value) for part in plan.parts for value in int8_model.tensors(part.model.graph)}
-    known.update(plan.aliases, plan.reordered)
+    known.update(plan.aliases, plan.reordered, *plan.sources.values())
     entries = [name for name in cache if not name.startswith(_TENSORRT_OWN_NAMES)]
     # prepare's cache also lists rescaled tensors, under the original's name and a suffix.
     foreign = [name for name in entries if name not in known and name.rpartition("/")[0] not in known]

@@ -76,6 +76,7 @@ _REPLACE_OPERATORS = (
 _SINK_GATHERS = (
     channels.select_from_gather,
     channels.fold_into_previous_conv,
+    channels.scattered_by_conv,
     channels.gather_after_concat,
     channels.gather_after_layer,
 )

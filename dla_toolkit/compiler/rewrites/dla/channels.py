@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler import cost
-from dla_toolkit.compiler.ir.ops import POINTWISE, WINDOW_POOLS
+from dla_toolkit.compiler.ir.ops import POINTWISE, SLICES, WINDOW_POOLS
 from dla_toolkit.compiler.ir.query import (
     activations,
     attribute,
@@ -111,18 +111,35 @@ def fold_into_previous_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
     return None if indices is None or not sole_consumer(x) else take_from_previous_conv(rewriter, x, indices)
 
 
-def take_from_previous_conv(rewriter: Rewriter, x: ir.Value, indices: Array) -> ir.Value | None:
-    """These channels of x, computed anew, if a Conv and at most an activation made it."""
+def _previous_conv(x: ir.Value) -> tuple[ir.Node, ir.Node] | None:
+    """The Conv and the layer that made x, if that is the Conv or its activation."""
     layer = made_by(x, "Conv", *POINTWISE)
     if layer is None or not is_plain(layer) or not is_fixed_2d(layer):
         return None
     conv = layer if layer.op_type == "Conv" else made_by(layer.inputs[0], "Conv")
     if conv is None or not is_fixed_2d(conv) or attribute(conv, "group") > 1:
         return None
-    if conv is not layer and not sole_consumer(conv.outputs[0]):
+    return (conv, layer) if conv is layer or sole_consumer(conv.outputs[0]) else None
+
+
+def take_from_previous_conv(rewriter: Rewriter, x: ir.Value, indices: Array) -> ir.Value | None:
+    """These channels of x, computed anew, if a Conv and at most an activation made it."""
+    if (found := _previous_conv(x)) is None:
         return None
+    conv, layer = found
     y = rewriter.copy_of(conv, operand(conv), parameter(conv, 1)[indices], bias_of(conv)[indices])
     return y if layer is conv else rewriter.copy_of(layer, y)
+
+
+@rewrite("take its channels with a convolution", "Gather")
+def scattered_by_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
+    """Before it moves any further. Through a series of channel shuffles its runs would multiply."""
+    x, indices = operand(node), _indices(node)
+    if indices is None or len(taken := np.unique(indices)) == dims(x)[1]:
+        return None
+    if any(reader.op_type in ("Gather", *SLICES) for reader in node.successors()):
+        return None
+    return None if _slices_beat_conv(rewriter, x, taken) else take_by_conv(rewriter, x, indices)
 
 
 @rewrite("slice out the channels that it takes", "Gather")
@@ -132,7 +149,7 @@ def narrow_gather(rewriter: Rewriter, node: ir.Node) -> Replacement:
     taken, order = np.unique(indices, return_inverse=True)
     if len(taken) == dims(node.inputs[0])[1]:
         return None
-    sliced = _by_slices(rewriter, operand(node), taken, cost.MOST_SLICES)
+    sliced = _by_slices(rewriter, operand(node), taken)
     return take_by_conv(rewriter, operand(node), indices) if sliced is None else gather(rewriter, sliced, order)
 
 
@@ -147,7 +164,7 @@ def fold_into_next_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
         return gather(rewriter, rewriter.copy_of(node, x, weights[rows], bias_of(node)[rows]), np.argsort(rows))
     # A group must get its own channels, but in any order.
     order = np.argsort(indices.reshape(groups, -1))
-    sliced = _by_slices(rewriter, x, np.sort(indices.reshape(groups, -1)).ravel(), cost.MOST_SLICES)
+    sliced = _by_slices(rewriter, x, np.sort(indices.reshape(groups, -1)).ravel())
     if sliced is None:
         return None
     if sole_consumer(operand(node)):
@@ -161,25 +178,61 @@ def fold_into_next_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
 def gather_explicitly(rewriter: Rewriter, node: ir.Node) -> Replacement:
     if (indices := _indices(node)) is None:
         return None
-    sliced = _by_slices(rewriter, operand(node), indices, cost.MOST_SLICES_FOR_A_REORDERING)
+    sliced = _by_slices(rewriter, operand(node), indices)
     return take_by_conv(rewriter, operand(node), indices) if sliced is None else sliced
 
 
 def take_by_conv(rewriter: Rewriter, x: ir.Value, indices: Array) -> ir.Value:
-    """These channels of x, by a one-hot convolution."""
+    """These channels of x, by a one-hot convolution: of the blocks that hold them, or of all x if that is no slower."""
+
+    def one_hot(source: ir.Value, taken: Array) -> ir.Value:
+        weights = np.equal.outer(taken, np.arange(dims(source)[1])).astype(np.float32)
+        return rewriter.convolve(source, weights[:, :, None, None])
+
+    start, whole = len(rewriter.added), one_hot(x, indices)
     first, end = rewriter.on_grid(x, int(indices.min()), int(indices.max()) + 1)
-    x, indices = rewriter.crop(x, {1: (first, end)}), indices - first
-    return rewriter.convolve(x, np.equal.outer(indices, np.arange(dims(x)[1])).astype(np.float32)[:, :, None, None])
+    if end - first == dims(x)[1]:
+        return whole
+    part = one_hot(rewriter.crop(x, {1: (first, end)}), indices - first)
+    conv, *sliced = rewriter.added[start:]
+    return whole if rewriter.fits(conv) and cost.is_faster([conv], sliced, rewriter.target.policy) else part
 
 
-def _by_slices(rewriter: Rewriter, x: ir.Value, indices: Array, most: int) -> ir.Value | None:
+def _pieces(x: ir.Value, indices: Array) -> Iterator[tuple[ir.Value, tuple[int, int]]]:
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    return (piece for run in runs for piece in pieces_before_concat(x, int(run[0]), int(run[-1]) + 1))
+
+
+def _slices_beat_conv(rewriter: Rewriter, x: ir.Value, indices: Array) -> bool:
+    """A piece that cuts through a block of channels takes a one-hot convolution, unless a Conv can make it."""
+
+    def ms(source: ir.Value, result: ir.Value) -> float:
+        return cost.layers(_nodes_between(source, result), rewriter.target.policy)
+
+    if np.all(np.diff(indices) == 1):
+        return True
+    left = ms(x, take_by_conv(rewriter, x, indices))
+    for source, bounds in _pieces(x, indices):
+        if rewriter.on_grid(source, *bounds) != bounds and not _previous_conv(source):
+            left -= ms(source, take_by_conv(rewriter, source, np.arange(*bounds)))
+        left -= 2 * ms(source, rewriter.crop(source, {1: bounds}))  # The Concat copies it again.
+        if left < 0:
+            return False
+    return True
+
+
+def _nodes_between(x: ir.Value, result: ir.Value) -> list[ir.Node]:
+    node = result.producer()
+    return [] if result is x or node is None else [*_nodes_between(x, operand(node)), node]
+
+
+def _by_slices(rewriter: Rewriter, x: ir.Value, indices: Array) -> ir.Value | None:
+    """None where one convolution would be faster."""
     if np.array_equal(indices, np.arange(dims(x)[1])):
         return x
-    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
-    if len(runs) > most:
+    if not _slices_beat_conv(rewriter, x, indices):
         return None
-    pieces = [piece for run in runs for piece in pieces_before_concat(x, int(run[0]), int(run[-1]) + 1)]
-    return rewriter.concat([rewriter.crop(source, {1: bounds}) for source, bounds in pieces])
+    return rewriter.concat([rewriter.crop(source, {1: bounds}) for source, bounds in _pieces(x, indices)])
 
 
 def pieces_before_concat(x: ir.Value, start: int, stop: int) -> Iterator[tuple[ir.Value, tuple[int, int]]]:

@@ -185,7 +185,7 @@ def _is_extreme(gain: Array) -> bool:
     return limits.FP16_RANGE.high < _peak(gain) < np.inf or 0 < _peak(gain) < _SMALLEST_NORMAL
 
 
-def _suits_fp16(before: Array, after: Array) -> bool:
+def suits_fp16(before: Array, after: Array) -> bool:
     return min(_peak(before), _SMALLEST_SAFE_PEAK) <= _peak(after) <= limits.FP16_RANGE.high
 
 
@@ -241,7 +241,7 @@ def fold_into_previous_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
     if np.all(gain == 1):
         return rewriter.copy_of(conv, query.operand(conv), conv.inputs[1], bias)
     scaled = _scaled(weights, gain, query.attribute(conv, "group"), first_axis=conv.op_type == "Conv")
-    return rewriter.copy_of(conv, query.operand(conv), scaled, bias) if _suits_fp16(weights, scaled) else None
+    return rewriter.copy_of(conv, query.operand(conv), scaled, bias) if suits_fp16(weights, scaled) else None
 
 
 @rewrite("merge it with the scale before the Clip", "BatchNormalization")
@@ -273,7 +273,7 @@ def fold_into_next_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
         return None
     weights = parameter(node, 1)
     scaled = _scaled(weights, gain, query.attribute(node, "group"), first_axis=node.op_type != "Conv")
-    return rewriter.copy_of(node, query.operand(norm), scaled) if _suits_fp16(weights, scaled) else None
+    return rewriter.copy_of(node, query.operand(norm), scaled) if suits_fp16(weights, scaled) else None
 
 
 def _scaled(weights: Array, gain: Array, groups: int, *, first_axis: bool) -> Array:

@@ -1,0 +1,33 @@
+"""Exact rewrites that make a part that fits faster. docs/rewrites.md lists them, and says how one is chosen."""
+
+import dataclasses
+
+import onnx_ir as ir
+
+from dla_toolkit.compiler.options import ModelOptions
+from dla_toolkit.compiler.rewrites.driver import Rewritten
+from dla_toolkit.compiler.rewrites.speed import concats, linear, pixels, slices
+from dla_toolkit.compiler.rewrites.speed.tuner import Speedup, Tuner
+from dla_toolkit.compiler.rules import Target
+
+PASSES: tuple[tuple[Speedup, ...], ...] = (
+    (linear.merge_branches, linear.merge_consecutive),
+    (concats.sum_in_weights, concats.join_siblings, concats.extend_concat),
+    (pixels.in_squares,),
+    (pixels.in_pairs,),
+    (slices.read_whole, slices.split_convolution),
+    (concats.align_concat, concats.scale_before_concat),
+)
+"""Each entry is one pass, and its rewrites compete for each node."""
+_NEW_WEIGHTS = (linear.merge_branches, linear.merge_consecutive, concats.sum_in_weights)
+
+
+def rewrite_for_speed(model: ir.Model, target: Target, options: ModelOptions, *, is_quantized: bool) -> Rewritten:
+    """Rewrite in place a part that the rules accept. Its inputs and outputs keep their names and shapes.
+
+    A model that `is_quantized` already was tuned for its weights' steps, and may rely on a tensor's saturation.
+    """
+    tuner = Tuner(model, target, options)
+    for speedups in PASSES:
+        tuner.tune([entry for entry in speedups if not (is_quantized and entry in _NEW_WEIGHTS)])
+    return dataclasses.replace(tuner.result(), sources=tuner.sources)
