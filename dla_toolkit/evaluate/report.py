@@ -21,6 +21,7 @@ _MOST_NET_CHANGE = 0.1
 _MOST_SHIFT = 0.02
 _HOPELESS_SCORE = 1.0
 _BEYOND_DOUBT = 10  # Times the loss that is allowed.
+_SLIGHT_HARM = 0.75  # Just above that of losing a class's only detection.
 _CLASSES_SHOWN = 5
 _BY_DEGREES = "A point of agreement is about a point of {}; labels would give that itself."
 _MEANING = {
@@ -110,7 +111,7 @@ class Evaluation(Figure):
             return [["class", "pictures", f"float {self.metric}", "loadable"], *rows]
         scores = {each.class_id: [f"{each.float:.1f}", f"{each.loadable:.1f}"] for each in self.classes}
         table = [["class", "found", "lost", "gained", "confidence", *(["float AP", "loadable AP"] if scores else [])]]
-        for each in [each for each in self.detections.classes if each.lost > each.gained][:_CLASSES_SHOWN]:
+        for each in [each for each in self.detections.classes if each.harm > _SLIGHT_HARM][:_CLASSES_SHOWN]:
             counts = [*map(str, (each.found, each.lost, each.gained)), _signed(each.confidence_shift, 3)]
             table.append([each.name, *counts, *scores.get(each.class_id, ["", ""] if scores else [])])
         return table

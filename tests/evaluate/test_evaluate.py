@@ -56,9 +56,10 @@ def label_as_float(loadable, size):
         values = np.hstack([(low + high) / 2, high - low])
         if found.xywhr is not None:
             values = (corners(found.xywhr) / size).reshape(-1, 8)
+        kept = (np.abs(values - 0.5) < 1).all(axis=1) & (high > low).all(axis=1)
         if found.keypoints is not None:
-            values = np.hstack([values, (found.keypoints * [1 / size[0], 1 / size[1], 0] + [0, 0, 2]).reshape(-1, 6)])
-        kept = (np.abs(values - 0.5) < 1).all(axis=1, where=values != 2) & (high > low).all(axis=1)
+            points = found.keypoints[..., :2] / size
+            values = np.hstack([values, np.dstack([points, (np.abs(points - 0.5) < 1).all(axis=2)]).reshape(-1, 6)])
         np.savetxt(f"labels/{number:02}.txt", np.column_stack([found.class_id, values])[kept])
 
 

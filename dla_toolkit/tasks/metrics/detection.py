@@ -43,6 +43,14 @@ class ClassChange:
     gained: int
     confidence_shift: float
 
+    @property
+    def harm(self) -> float:
+        """The loss against what chance might do, so that neither the commonest class nor a lone detection leads.
+
+        A gain makes up for only half a loss, since it may be the same object in the wrong place.
+        """
+        return float((self.lost - self.gained / 2) / np.sqrt(self.found + 1))
+
 
 @dataclass(frozen=True)
 class Changes:
@@ -171,8 +179,7 @@ class DetectionTally(TaskTally[Objects]):
             ClassChange(number, names.get(number, str(number)), *totals(fates.class_id == number))
             for number in np.unique(fates.class_id).tolist()
         ]
-        # The net loss in standard deviations, so that neither the commonest class nor a lone detection leads.
-        classes.sort(key=lambda each: (each.gained - each.lost) / np.sqrt(each.found + 1))
+        classes.sort(key=lambda each: -each.harm)
         spans = span(100 * fates.lost, fates.found), span(100 * fates.gained, fates.found)
         return Changes(self._confidence, *totals(slice(None)), *spans, span(fates.shift, fates.paired), classes)
 
