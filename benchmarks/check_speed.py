@@ -55,7 +55,7 @@ def _deep_model(blocks: int, folder: Path) -> Path:
         y = net.HardSwish(net.batch_norm(net.conv(x, 16, 3, pads=[1] * 4)))
         gate = net.HardSigmoid(net.conv(net.GlobalAveragePool(y), 16))
         x = net.Relu(net.Add(x, net.Mul(net.Mul(y, gate), 0.5)))
-    return net.save(folder / f"{blocks}.onnx", net.Erf(x))
+    return net.save(folder / f"{blocks}.onnx", net.Atan(x))
 
 
 def _growth_rows() -> list[tuple[str, ...]]:

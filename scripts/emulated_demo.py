@@ -37,7 +37,7 @@ for line in recipe.replace("\\\n", "").splitlines():
     run(line)
 
 model = onnx.load(folder / "model.onnx")
-model.graph.node.append(onnx.helper.make_node("Erf", [model.graph.output[0].name], ["on_host"]))
+model.graph.node.append(onnx.helper.make_node("Atan", [model.graph.output[0].name], ["on_host"]))
 model.graph.output[0].name = "on_host"
 onnx.save(model, folder / "split.onnx")
 run("$(TOOLKIT) build-loadable $(DEMO)/split.onnx --allow-host -o $(DEMO)/split")

@@ -46,7 +46,7 @@ def check(
     judged = dataclasses.replace(ModelOptions.from_keywords(options), no_check=False)
     job = pipeline.run(Compilation(source, judged, as_is), until=pipeline.judge)
     findings, time = job.report.findings, None
-    if job.report and not as_is:
+    if job.report.fits_with_host and not as_is:
         with contextlib.suppress(InputError):  # Precisions that a build would refuse have no time.
             time = time_range(foreseen_layers(job), choose_hardware())
     if as_is and findings:

@@ -53,6 +53,7 @@ class ModelKeywords(TypedDict, total=False):
     no_check: bool | None
     average_by_conv: bool | None
     speedups: bool | None
+    exact: bool | None
     sram: int | None
     local_dram: int | None
     global_dram: int | None
@@ -93,6 +94,7 @@ class ModelOptions:
     no_check: bool = False
     average_by_conv: bool = False
     speedups: bool = True
+    exact: bool = False
     sram: int | None = None
     local_dram: int = DEFAULT_POOL_BYTES["local_dram"]
     global_dram: int = DEFAULT_POOL_BYTES["global_dram"]

@@ -120,7 +120,7 @@ def assemble(job: Compilation) -> None:
     """Stop if the verdict is no. Otherwise make the float32 plan."""
     report.require_fit(job.report, job.options)
     job.float_plan = assembly.assemble_plan(job.loaded, job.partitioning, job.target)
-    job.original = equivalence.OriginalTensors.of(job.loaded.model.graph)
+    job.original = equivalence.OriginalTensors.of(job.loaded.model.graph, job.partitioning.approximations)
     job.records = replace(job.records, fit=FitRecord.of(job.report))
     del job.loaded, job.partitioning  # With them go the weights that the rewrites replaced.
 
@@ -186,7 +186,10 @@ def simulate(job: Compilation) -> None:
     samples = job.gate_samples or job.held_out
     if job.quantizer:
         job.float_plan, samples = job.quantizer.reference, job.quantizer.kept_samples
-    meter = accuracy.AccuracyMeter(job.float_plan, job.plan, samples)
+    truth = (
+        functools.partial(equivalence.true_results, job.source, job.options) if job.original.approximations else None
+    )
+    meter = accuracy.AccuracyMeter(job.float_plan, job.plan, samples, truth=truth)
     job.gate_samples = meter.samples if samples else ()
     found, quantizer, job.quantizer = meter.measure(job.plan), job.quantizer, None
     if found.fault and quantizer and not job.options.accept_loss and (mended := quantizer.mend(meter.remaining_fault)):
@@ -196,7 +199,7 @@ def simulate(job: Compilation) -> None:
         job.records = replace(job.records, headroom=guard.conclude() or job.records.headroom)
         found = meter.measure(job.plan)
     if found.fault and not samples:
-        again, noise = accuracy.on_positive_noise(job.float_plan, job.plan)
+        again, noise = accuracy.on_positive_noise(job.float_plan, job.plan, truth)
         if not again.fault:
             found, job.sound_noise = again, noise
     accuracy.require_sound(found, job.options)

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import bytes_text, names_text, plural
+from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.frontend import Loaded
 from dla_toolkit.compiler.ir.query import origins, size, total_macs
 from dla_toolkit.compiler.options import ModelOptions
+from dla_toolkit.compiler.partition.obstacles import Obstacle, find_obstacles
 from dla_toolkit.compiler.partition.partitioner import CandidateSubgraph, Partitioning, dla_mac_fraction
 from dla_toolkit.compiler.partition.subgraphs import boundary_of
 from dla_toolkit.compiler.rules import Finding, Target, Verdict, limits, worst
@@ -28,17 +30,40 @@ log = logging.getLogger(__name__)
 PREDICTION = "This is a prediction from NVIDIA's documents and users' logs. Only a build on the board decides."
 
 _HEAVY_MACS = 10**9
-_LOW_SHARE = 0.5
+_POOR_SHARE = 0.9
+_MANY_LOADABLES = limits.LOADABLES.high // 4
+_WORTH_NAMING = 0.2
+"""Of the time of the costliest pattern."""
+_MOST_LISTED = 4
+_MOST_FINDING_LINES = 11
 _NOT_ON_HOST = (limits.CUSTOM_OPERATOR.code, limits.ONE_BATCH.code)
 
 
 @dataclass(frozen=True)
 class AppliedRewrite:
-    """One kind of rewrite in a report, with the user's nodes that it changes."""
+    """One kind of exact rewrite in a report, with the user's nodes that it changes."""
 
     what: str
     ops: list[str]
     nodes: list[str]
+
+
+@dataclass(frozen=True)
+class AppliedApproximation:
+    """One function that is approximated, in so many `places`, by layers that take an estimated `ms` in all."""
+
+    function: str
+    bound: float
+    """The most by which a result is off, for any input, before the DLA's own rounding."""
+    precision: Precision
+    places: int
+    nodes: list[str]
+    ms: float
+
+    @property
+    def line(self) -> str:
+        error = f"off by at most {self.bound:.2g} for any input, which is under {self.precision.upper()}'s rounding"
+        return f"{self.function} in {plural(self.places, 'place')}: {error}. Its layers take about {_ms(self.ms)}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +79,11 @@ class CheckReport:
     findings: list[Finding]
     needs_host: bool
     host_allowed: bool
+    fits_with_host: bool
+    """Whether the verdict is other than no where the host is allowed."""
+    poor_split: bool
+    """Whether it takes over a quarter of a core's slots, or leaves over a tenth of the work to the host."""
+    obstacles: list[Obstacle]
     host_parts: int
     host_layers: int
     crossing_bytes: int
@@ -62,6 +92,7 @@ class CheckReport:
     weight_bytes: int
     tensor_bytes: int
     rewrites: list[AppliedRewrite]
+    approximations: list[AppliedApproximation]
     added_macs: int
     added_layers: int
     notes: list[str]
@@ -71,33 +102,88 @@ class CheckReport:
     precision: Precision
     prediction: str = PREDICTION
     time: TimeRange | None = None
-    """The estimate, for a model that fits after our rewrites."""
+    """The estimate, for a model that fits after our rewrites, with the host if need be."""
 
     def __bool__(self) -> bool:
         return self.verdict != "no"
 
     def __str__(self) -> str:
-        lines = [f"Verdict: {self.verdict}. {self.answer}", f"For {self.target}. {self.prediction}", ""]
-        lines += [f"{label:<11}{text}" for label, text in self._figures()]
+        return self.text()
+
+    def text(self, *, verbose: bool = False) -> str:
+        """The answer on one screen or, with `verbose`, with every finding and rewrite."""
+        blocks = [list(self._opening()), [f"{label:<11}{text}" for label, text in self._figures()]]
+        if self.approximations:
+            blocks.append(["Approximate rewrites:", *(f"  {each.line}" for each in self.approximations)])
+        if verbose:
+            return _joined([*blocks, *self._finding_blocks(self.findings), self._rewrite_block(), self.notes])
+        # Where the host takes the refused layers, their patterns say enough.
+        is_cured = self.needs_host and self.fits_with_host and not self.as_is
+        shown = [finding for finding in self.findings if not is_cured or finding.verdict != "no"]
+        if others := self.obstacles[len(self._causes) :] * is_cured:
+            blocks.append(_shortened(["On the host:", *(f"  {_obstacle_line(each)}" for each in others)], _MOST_LISTED))
+        blocks += [_shortened(block, _MOST_FINDING_LINES) for block in self._finding_blocks(shown)]
+        more = [f"For every layer and rewrite, give {option('verbose', True)}."] * bool(self.findings or self.rewrites)
+        return _joined([*blocks, [*self.notes, *more]])
+
+    def _opening(self) -> Iterator[str]:
+        basis, allow_host = f"For {self.target}. {self.prediction}", option("allow_host", True)
+        lacks_option = self.needs_host and self.fits_with_host and not self.host_allowed
+        if not (lacks_option or (self and self.poor_split)):
+            yield f"Verdict: {self.verdict}. {self.answer}"
+            yield from self.cause_lines
+            yield basis
+            return
+        fits = "May fit" if any(finding.verdict == "uncertain" for finding in self.findings) else "Fits"
+        yield f"{fits}{f' with {allow_host}' * lacks_option}{', but poorly' * self.poor_split}: {self._split}."
+        yield from self.cause_lines
+        yield from [f"Without {allow_host} the verdict is no."] * lacks_option
+        yield basis
+
+    @property
+    def _causes(self) -> list[Obstacle]:
+        if not self.poor_split:
+            return []
+        return [each for each in self.obstacles[:2] if each.host_ms >= _WORTH_NAMING * self.obstacles[0].host_ms]
+
+    @property
+    def cause_lines(self) -> list[str]:
+        """For a poor split, the one or two patterns behind it, and the slots that it takes."""
+        lines = []
+        for each in self._causes:
+            lines += [
+                f"  Cause: {_obstacle_line(each)}",
+                f"    {each.reason[0].upper()}{each.reason[1:]}. {each.remedy}",
+            ]
+        slots = f"  The split takes {self.loadables} of a core's {limits.LOADABLES.high} slots for loadables."
+        return lines + [slots] * (self.poor_split and self.loadables > 1)
+
+    def _finding_blocks(self, findings: list[Finding]) -> Iterator[list[str]]:
         refusal_heading = "Left to the host:" if self and self.needs_host else "Refused:"
         for heading, verdict in ((refusal_heading, "no"), ("Uncertain:", "uncertain")):
-            if grouped := findings_text(finding for finding in self.findings if finding.verdict == verdict):
-                lines += ["", heading, grouped]
-        if self.rewrites:
-            lines += ["", "We will rewrite these:"]
-            lines += [f"  {', '.join(each.ops)}: {each.what} {nodes_text(each.nodes)}" for each in self.rewrites]
-        return "\n".join(lines + ["", *self.notes] * bool(self.notes))
+            if grouped := findings_text(finding for finding in findings if finding.verdict == verdict):
+                yield [heading, *grouped.split("\n")]
+
+    def _rewrite_block(self) -> list[str]:
+        lines = [f"  {', '.join(each.ops)}: {each.what} {nodes_text(each.nodes)}" for each in self.rewrites]
+        return ["Exact rewrites:", *lines] if lines else []
+
+    @property
+    def _split(self) -> str:
+        parts = f"{plural(self.loadables, 'loadable')} and {plural(self.host_parts, 'host part')}"
+        return f"{parts}, with {self._share} of its multiply-accumulates on DLA"
 
     @property
     def answer(self) -> str:
-        how = "as it is" if self.as_is or not (self.rewrites or self.needs_host) else "after our rewrites"
-        split = f"{plural(self.loadables, 'loadable')} and {plural(self.host_parts, 'host part')}"
-        split += f", with {self._share} of its multiply-accumulates on DLA"
-        allow_host = option("allow_host", True)
+        is_changed = self.rewrites or self.approximations or self.needs_host
+        how = "after our rewrites" if is_changed and not self.as_is else "as it is"
+        split, allow_host = self._split, option("allow_host", True)
         if any(finding.rule == limits.CUSTOM_OPERATOR.code for finding in self.findings):
             return f"The model has a custom operator, so it does not fit even with {allow_host}."
         if not self.loadables:
             return f"None of the model can run on DLA, so {allow_host} does not help."
+        if _has_next_to_nothing(self):
+            return f"Next to nothing would run on DLA, even with {allow_host}: {self._share} of the work."
         if self.needs_host and not self.host_allowed:
             return f"The model does not fit one loadable {how}. With {allow_host} it becomes {split}."
         if not self:
@@ -118,9 +204,31 @@ class CheckReport:
         yield "Memory", f"about {bytes_text(self.weight_bytes)} of weights, {bytes_text(self.tensor_bytes)} of tensors"
         if self.host_parts:
             yield "Host", f"{plural(self.host_layers, 'layer')}; {bytes_text(self.crossing_bytes)} cross in each run"
-        if self.rewrites:
+        if self.rewrites or self.approximations:
             share = self.added_macs / max(self.macs, 1)
             yield "Rewrites", f"{self.added_macs:+,} multiply-accumulates ({share:+.2%}), {self.added_layers:+} layers"
+
+
+def _has_next_to_nothing(report: CheckReport) -> bool:
+    return any(finding.rule == limits.LITTLE_ON_DLA.code for finding in report.findings)
+
+
+def _obstacle_line(obstacle: Obstacle) -> str:
+    places = f"in {len(obstacle.nodes)} places, first " * (len(obstacle.nodes) > 1) + f"at {obstacle.nodes[0]!r}"
+    slots = f" and {plural(obstacle.cuts, 'more loadable')}" * bool(obstacle.cuts)
+    return f"{obstacle.pattern} {places}: about {_ms(obstacle.host_ms)} of CPU time{slots}."
+
+
+def _ms(ms: float) -> str:
+    return f"{float(f'{ms:.2g}'):g} ms"
+
+
+def _shortened(lines: list[str], most: int) -> list[str]:
+    return lines if len(lines) <= most + 1 else [*lines[:most], f"  ... and {plural(len(lines) - most, 'more line')}."]
+
+
+def _joined(blocks: list[list[str]]) -> str:
+    return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
 class FitRecord(Record, frozen=True, kw_only=True):
@@ -135,6 +243,7 @@ class FitRecord(Record, frozen=True, kw_only=True):
     rewrites: dict[str, list[str]]
     uncertain_rules: list[str]
     refused: dict[str, str]
+    approximations: list[AppliedApproximation] = []
 
     @classmethod
     def of(cls, report: CheckReport) -> "FitRecord":
@@ -142,6 +251,7 @@ class FitRecord(Record, frozen=True, kw_only=True):
         return cls(
             **{name: getattr(report, name) for name in figures},
             rewrites={rewrite.what: rewrite.nodes for rewrite in report.rewrites},
+            approximations=report.approximations,
             uncertain_rules=sorted({finding.rule for finding in report.findings if finding.verdict == "uncertain"}),
             refused={finding.node: finding.rule for finding in report.findings if finding.verdict == "no"},
         )
@@ -158,6 +268,9 @@ def summarize(loaded: Loaded, partitioning: Partitioning, options: ModelOptions,
         remaining.append(limits.NO_LAYERS.finding(None, "no layer can run on DLA"))
     elif len(subgraphs) > limits.LOADABLES.high:
         remaining.append(limits.LOADABLES.finding(None, f"{len(subgraphs)} loadables"))
+    fraction = dla_mac_fraction(partitioning, graph)
+    if subgraphs and fraction * 100 < limits.LITTLE_ON_DLA.low:
+        remaining.insert(0, limits.LITTLE_ON_DLA.finding(None, f"{fraction:.1%} on DLA"))
     needs_host = bool(partitioning.blockers)
     on_host = (
         "It runs on the host." if options.allow_host else f"With {option('allow_host', True)} it runs on the host."
@@ -172,18 +285,21 @@ def summarize(loaded: Loaded, partitioning: Partitioning, options: ModelOptions,
     memories = [estimate_memory(subgraph.graph, subgraph.target) for subgraph in subgraphs if subgraph.fits]
     rewritten = [subgraph.rewritten for subgraph in subgraphs if subgraph.rewritten]
     applied = collections.defaultdict(list)
+    approximated = {node for each in partitioning.approximations for node in each.nodes}
     for node, remedies in (item for result in rewritten for item in result.applied.items()):
-        for remedy in remedies:
+        for remedy in remedies if node not in approximated else ():
             applied[remedy].append(node)
-    fraction = dla_mac_fraction(partitioning, graph)
-    is_refused = not subgraphs or (needs_host and not options.allow_host)
+    with_host = worst(finding.verdict for finding in remaining) if subgraphs else "no"
     return CheckReport(
-        verdict="no" if is_refused else worst(finding.verdict for finding in remaining),
+        verdict="no" if needs_host and not options.allow_host else with_host,
         dla_mac_fraction=fraction,
         loadables=len(subgraphs),
         findings=list(dict.fromkeys(hosted + remaining)),
         needs_host=needs_host,
         host_allowed=options.allow_host,
+        fits_with_host=with_host != "no",
+        poor_split=bool(subgraphs and hosts) and (len(subgraphs) > _MANY_LOADABLES or fraction < _POOR_SHARE),
+        obstacles=find_obstacles(partitioning, target.precision),
         host_parts=len(hosts),
         host_layers=sum(map(len, hosts)),
         crossing_bytes=_crossing_values(partitioning) * ELEMENT_BYTES[target.precision],
@@ -191,14 +307,35 @@ def summarize(loaded: Loaded, partitioning: Partitioning, options: ModelOptions,
         weight_bytes=sum(estimate.weights for estimate in memories),
         tensor_bytes=max((estimate.tensors for estimate in memories), default=0),
         rewrites=[AppliedRewrite(what, _operators(loaded, nodes), nodes) for what, nodes in applied.items()],
+        approximations=_approximations(subgraphs),
         added_macs=sum(result.added_macs for result in rewritten),
         added_layers=sum(len(subgraph.graph) - len(subgraph.nodes) for subgraph in subgraphs),
-        notes=list(_notes(subgraphs, fraction, target)),
+        notes=list(_notes(subgraphs, target)),
         as_is=False,
         target=str(target),
         jetpack=target.jetpack,
         precision=target.precision,
     )
+
+
+def _approximations(subgraphs: list[CandidateSubgraph]) -> list[AppliedApproximation]:
+    places = collections.defaultdict(list)
+    for each in Partitioning([*subgraphs], []).approximations:
+        places[each.function, each.precision].append(each)
+    found = []
+    for (function, precision), alike in places.items():
+        nodes = [node for each in alike for node in each.nodes]
+        ms = sum(_time_of(set(nodes), subgraph) for subgraph in subgraphs if subgraph.fits)
+        found.append(
+            AppliedApproximation(function, max(each.bound for each in alike), precision, len(alike), nodes, ms)
+        )
+    return found
+
+
+def _time_of(nodes: set[str], subgraph: CandidateSubgraph) -> float:
+    """What the layers for these of the user's nodes add to a loadable's time."""
+    rest = [layer for layer in subgraph.graph if origins(layer)[0] not in nodes]
+    return cost.layers(list(subgraph.graph), subgraph.target.policy) - cost.layers(rest, subgraph.target.policy)
 
 
 def _operators(loaded: Loaded, nodes: list[str]) -> list[str]:
@@ -215,10 +352,8 @@ def _crossing_values(partitioning: Partitioning) -> int:
     return total
 
 
-def _notes(subgraphs: list[CandidateSubgraph], fraction: float, target: Target) -> Iterator[str]:
+def _notes(subgraphs: list[CandidateSubgraph], target: Target) -> Iterator[str]:
     layers = [node for subgraph in subgraphs if subgraph.fits for node in subgraph.graph]
-    if subgraphs and fraction < _LOW_SHARE:
-        yield f"Only {fraction:.0%} of the work is on DLA. The GPU will run this model much faster."
     if approximate := [origins(node)[0] for node in layers if is_approximate(node)]:
         yield f"DLA approximates a Softmax over a map ({names_text(approximate, 3)}). Run verify on the board."
     if pinned := [origins(n)[0] for t in subgraphs for n in t.graph if n.name in t.target.policy.fp16_layers]:
@@ -234,6 +369,8 @@ def with_our_remedies(findings: list[Finding], cured: Partitioning) -> Iterator[
     on_dla = {origins(node)[0] for subgraph in cured.subgraphs for node in subgraph.nodes}
     left = {finding.node for subgraph in cured.subgraphs for finding in (*subgraph.doubts, *subgraph.overall)}
     applied = {node: what for t in cured.subgraphs if t.rewritten for node, what in t.rewritten.applied.items()}
+    for each in cured.approximations:
+        applied.update(dict.fromkeys(each.nodes, (f"approximate {each.function} to within {each.bound:.2g}",)))
     we_will = f"Without {option('as_is', True)}, we will"
     for finding in findings:
         if finding.rule == limits.QDQ.code:
@@ -248,14 +385,17 @@ def with_our_remedies(findings: list[Finding], cured: Partitioning) -> Iterator[
 def require_fit(report: CheckReport, options: ModelOptions) -> None:
     """Raise DoesNotFitError, which lists every blocker, or else log what the user should know."""
     refusals = findings_text(finding for finding in report.findings if finding.verdict == "no")
+    answer = "\n".join([report.answer, *report.cause_lines])
     has_custom = any(finding.rule == limits.CUSTOM_OPERATOR.code for finding in report.findings)
     is_overruled = options.no_check and report.loadables and (options.allow_host or not report.needs_host)
     if has_custom or not (report or is_overruled):
-        raise DoesNotFitError(f"{report.answer}\n{refusals}\nThis is a prediction for {report.target}.")
-    if not report:
+        raise DoesNotFitError(f"{answer}\n{refusals}\nThis is a prediction for {report.target}.")
+    if not report and not _has_next_to_nothing(report):
         log.warning("The rules refuse these, and %s leaves them to TensorRT:\n%s", option("no_check", True), refusals)
     else:
-        log.info("%s", report.answer)
+        log.log(logging.WARNING if report.poor_split else logging.INFO, "%s", answer)
+    for approximation in report.approximations:
+        log.info("We approximate %s", approximation.line)
     if doubts := findings_text(finding for finding in report.findings if finding.verdict == "uncertain"):
         log.warning("It is uncertain whether TensorRT takes these:\n%s", doubts)
     for note in report.notes:

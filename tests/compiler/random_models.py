@@ -224,7 +224,7 @@ class RandomModel:
         self.needs_host = True
         if self.chance(0.2):
             return self.net.InstanceNormalization(x, *self.random.uniform(0.5, 1, (2, dims(x)[1])), epsilon=0.1)
-        return self.net.editor.add(self.pick("Erf", "Elu", "Softplus", "Softsign", "Selu"), x)
+        return self.net.editor.add(self.pick("Atan", "Asinh"), x)
 
     def _pooled(self, x):
         if self.chance(0.3):

@@ -19,7 +19,7 @@ CLASSIFIER = export(
 )
 BLOCKED = export(
     """(float[1,16,8,8] x) => (float[a,b,c,d] y) {
-        [stem] c = Conv(x, w) [erf1] e = Erf(c) [erf2] f = Erf(e) [attention] m = MatMul(f, f)
+        [stem] c = Conv(x, w) [atan1] e = Atan(c) [atan2] f = Atan(e) [attention] m = MatMul(f, f)
         [last] d = Conv(m, w) [norm] y = LRN<size=11>(d)
     }""",
     w=(16, 16, 3, 3),
@@ -64,8 +64,8 @@ def test_json_has_every_blocker_and_the_split(command):
         pytest.approx((36 + 16) * 2304 / ((36 + 16) * 2304 + 16 * 6**3)),
     )
     assert [(f["node"], f["op"], f["rule"], f["verdict"]) for f in report["findings"]] == [
-        ("erf1", "Erf", "operator", "no"),
-        ("erf2", "Erf", "operator", "no"),
+        ("atan1", "Atan", "operator", "no"),
+        ("atan2", "Atan", "operator", "no"),
         ("attention", "MatMul", "matmul", "no"),
         ("norm", "LRN", "lrn-size", "no"),
     ]
@@ -75,11 +75,11 @@ def test_json_has_every_blocker_and_the_split(command):
 
 
 def test_text_groups_causes_and_calls_itself_a_prediction(command):
-    result = command(BLOCKED, "--allow-host")
+    result = command(BLOCKED, "--allow-host", "--verbose")
     assert result.exit_code == 0
     assert "prediction" in result.stdout
     assert result.stdout.count("[operator]") == 1
-    assert "Erf (2 nodes: 'erf1', 'erf2')" in result.stdout
+    assert "Atan (2 nodes: 'atan1', 'atan2')" in result.stdout
 
 
 def test_uncertain_is_a_success_and_builds_with_a_warning(command, caplog):
@@ -104,7 +104,7 @@ def test_findings_name_the_users_operator():
 
 def test_names_cannot_drive_the_terminal(command):
     model = onnx.load_from_string(BLOCKED.SerializeToString())
-    model.graph.node[1].name = "\x1b[2Jerf"
+    model.graph.node[1].name = "\x1b[2Jatan"
     assert "\x1b" not in command(model).stdout
 
 

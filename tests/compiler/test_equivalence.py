@@ -110,7 +110,7 @@ def test_float32s_own_noise_is_no_fault(monkeypatch):
     """A faint signal on a large offset: one unit in the last place is far above -80 dB."""
     plant(monkeypatch, "y", input_perturbed, assembly, "rewrite_for_host")
     job = checked(
-        network("e = Erf(second) big = Add(e, offset) y = Sub(big, offset)", offset=np.float32(1e4)), allow_host=True
+        network("e = Atan(second) big = Add(e, offset) y = Sub(big, offset)", offset=np.float32(1e4)), allow_host=True
     )
     assert job.records.equivalence.outputs_db < 80
 
@@ -137,7 +137,7 @@ def test_a_saturated_softmax_may_become_a_sigmoid(monkeypatch):
         editor.prune(node)
 
     plant(monkeypatch, "y", as_sigmoid, assembly, "rewrite_for_host")
-    tail = "e = Erf(second) pair = Conv(e, two, bias) y = Softmax<axis=1>(pair)"
+    tail = "e = Atan(second) pair = Conv(e, two, bias) y = Softmax<axis=1>(pair)"
     job = checked(network(tail, two=(2, 8, 1, 1), bias=np.float32([0, 20])), allow_host=True)
     assert "y" in job.records.equivalence.within_noise
 

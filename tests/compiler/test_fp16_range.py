@@ -170,7 +170,9 @@ def test_a_guard_before_a_power_stays_with_its_chain():
     assert on_dla(run_until(pipeline.assemble, model, allow_host=True).float_plan) == ["Conv", "Conv"]
 
 
-@pytest.mark.parametrize("gate", [lambda net, x: net.Sigmoid(x), lambda net, x: net.Softmax(x, axis=1)])
+@pytest.mark.parametrize(
+    "gate", [lambda net, x: net.MaxPool(net.Sigmoid(x), kernel_shape=[2, 2]), lambda net, x: net.Softmax(x, axis=1)]
+)
 def test_the_logarithm_of_a_probability_is_finite(gate):
     model = around(lambda net, x: net.Log(gate(net, x)), gain=0.25)
     x = np.random.default_rng(0).uniform(-50, 50, SHAPE).astype(np.float32)

@@ -92,9 +92,9 @@ def test_any_opset_becomes_17_and_computes_the_same(opset, nodes):
     ],
 )
 def test_newer_operators_run_on_the_host_beside_converted_ones(newer):
-    nodes = f"c = Conv(x, w) n = {newer} e = Erf(n) r = ReduceL2(e, hw) y, z = Split<axis=1, num_outputs=2>(r)"
+    nodes = f"c = Conv(x, w) n = {newer} e = Atan(n) r = ReduceL2(e, hw) y, z = Split<axis=1, num_outputs=2>(r)"
     plan = fit_and_compare(
-        export(f"{X} {{ {nodes} }}", 20, w=(4, 4, 1, 1), grid=(1, 3, 3, 2), **NUMBERS), allow_host=True
+        export(f"{X} {{ {nodes} }}", 20, w=(4, 4, 1, 1), grid=(1, 3, 3, 2), **NUMBERS), allow_host=True, exact=True
     )
     assert [part.model.opset_imports[""] for part in plan.parts] == [17, 20]
     onnx.checker.check_model(serialize(plan.parts[1].model))

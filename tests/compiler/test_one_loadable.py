@@ -46,5 +46,5 @@ def test_it_is_one_loadable(name):
 
 
 def test_a_model_whose_only_layer_is_refused_is_told_only_that():
-    report = dla_toolkit.check(export("(float[1,4,8,8] x) => (float[] y) {y = Erf(x)}"), allow_host=True)
+    report = dla_toolkit.check(export("(float[1,4,8,8] x) => (float[] y) {y = Atan(x)}"), allow_host=True)
     assert (report.verdict, [finding.rule for finding in report.findings]) == ("no", ["operator"])

@@ -19,6 +19,7 @@ from tests.tiny import Tiny
 TESTED_ELSEWHERE = {
     "tensor-sum": "below: too large to run on a board",
     "hwc4-input": "test_check.py",
+    "little-on-dla": "test_verdict.py",
     "loadables": "test_split.py",
 }
 TESTED_ELSEWHERE |= dict.fromkeys(

@@ -49,8 +49,8 @@ def split(net, *outputs, **options):
 
 def test_the_host_runs_nothing_unless_allowed():
     net, x = start()
-    model = net.model(heavy(net, net.Erf(heavy(net, x))))
-    with pytest.raises(DoesNotFitError, match=r"(?s)allow_host=True.*2 loadables.*Erf"):
+    model = net.model(heavy(net, net.Atan(heavy(net, x))))
+    with pytest.raises(DoesNotFitError, match=r"(?s)allow_host=True.*2 loadables.*Atan"):
         fit(model)
     assert parts_of(fit(model, allow_host=True)) == "DHD"
 
@@ -58,19 +58,19 @@ def test_the_host_runs_nothing_unless_allowed():
 def test_parallel_branches_share_loadables():
     net, x = start()
     stem = heavy(net, x)
-    branches = [heavy(net, net.Erf(heavy(net, stem))) for _ in range(3)]
+    branches = [heavy(net, net.Atan(heavy(net, stem))) for _ in range(3)]
     assert parts_of(split(net, net.Concat(*branches, stem, axis=1))) == "DHD"
 
 
 def test_work_that_can_wait_needs_no_loadable_of_its_own():
     net, x = start()
-    assert parts_of(split(net, net.Add(heavy(net, x), heavy(net, net.Erf(x))))) == "HD"
+    assert parts_of(split(net, net.Add(heavy(net, x), heavy(net, net.Atan(x))))) == "HD"
 
 
 def test_light_work_is_not_sent_across():
     net, x = start()
-    light = net.Relu(net.conv(net.Erf(heavy(net, x)), 16, group=16))
-    model = ir.to_proto(net.model(net.Erf(light)))
+    light = net.Relu(net.conv(net.Atan(heavy(net, x)), 16, group=16))
+    model = ir.to_proto(net.model(net.Atan(light)))
     assert parts_of(fit_and_compare(model, allow_host=True)) == "DH"
     assert 0.99 < checked(model, allow_host=True).records.fit.dla_mac_fraction < 1
 
@@ -78,7 +78,7 @@ def test_light_work_is_not_sent_across():
 def test_a_core_gets_the_sixteen_heaviest_loadables():
     net, x = start()
     for index in range(20):
-        x = net.Erf(net.conv(x, 16, 5, pads=[2] * 4) if index >= 4 else heavy(net, x))
+        x = net.Atan(net.conv(x, 16, 5, pads=[2] * 4) if index >= 4 else heavy(net, x))
     plan = split(net, x)
     assert parts_of(plan) == "H" + "DH" * 16
 
@@ -98,7 +98,7 @@ def test_too_many_loadables_are_refused():
 def test_a_model_with_nothing_for_the_dla_is_refused():
     net, x = start()
     with pytest.raises(DoesNotFitError, match="None of the model"):
-        fit(net.model(net.Erf(x)), allow_host=True)
+        fit(net.model(net.Atan(x)), allow_host=True)
 
 
 def decoded(net, x):
@@ -112,7 +112,7 @@ def decoded(net, x):
 def test_the_cut_comes_before_the_decoding():
     net, x = start()
     boxes, _, joined = decoded(net, x)
-    graph, host = split(net, net.Erf(joined), precision="int8").parts
+    graph, host = split(net, net.Atan(joined), precision="int8").parts
     assert sorted(edge.nchw[1] for edge in graph.outputs) == [3, 4]
     assert boxes.name in [edge.name for edge in graph.outputs]
     assert "Concat" in operators(host.model)
@@ -138,7 +138,7 @@ def test_a_last_concat_of_like_ranges_may_be_int8():
 def test_outputs_cuts_where_the_user_says():
     net, x = start()
     boxes, scores, joined = decoded(net, x)
-    plan = fit(net.model(net.Erf(joined)), outputs=[scores.name, boxes.name])
+    plan = fit(net.model(net.Atan(joined)), outputs=[scores.name, boxes.name])
     assert parts_of(plan) == "D"
     assert [(t.name, t.shape) for t in plan.interface.outputs] == [
         (scores.name, (1, 3, 6, 6)),
@@ -161,7 +161,7 @@ def test_parts_join_by_name_with_no_reshaping():
     net = Tiny()
     tokens = net.input(1, 10, 32)
     for _ in range(2):
-        tokens = net.Erf(net.MatMul(tokens, net.weights(32, 32)))
+        tokens = net.Atan(net.MatMul(tokens, net.weights(32, 32)))
     plan = split(net, tokens)
     assert parts_of(plan) == "DHDH"
     feeds = feeds_for(plan.interface)
@@ -175,13 +175,13 @@ def test_parts_join_by_name_with_no_reshaping():
 
 def test_no_check_leaves_refused_layers_to_tensorrt(caplog):
     net, x = start()
-    model = ir.to_proto(net.model(net.Neg(net.ArgMax(net.Erf(heavy(net, x)), axis=1, keepdims=0))))
+    model = ir.to_proto(net.model(net.Neg(net.ArgMax(net.Atan(heavy(net, x)), axis=1, keepdims=0))))
     plan = fit_and_compare(model, no_check=True)
     (graph,) = plan.parts
-    assert {"Erf", "ArgMax"} <= set(operators(graph.model))
+    assert {"Atan", "ArgMax"} <= set(operators(graph.model))
     assert "leaves them to TensorRT" in caplog.text
     assert bytes(compile_plan(plan, ModelOptions(no_check=True), Compliant())) == b"built"
-    with pytest.raises(DoesNotFitError, match="Erf"):
+    with pytest.raises(DoesNotFitError, match="Atan"):
         compile_plan(plan, ModelOptions(), Compliant())
 
 
@@ -201,7 +201,7 @@ LAYERS = {
     "turn": lambda net, a, b: net.Transpose(a, perm=(0, 1, 3, 2)),
     "flat": lambda net, a, b: net.Reshape(net.Tanh(net.Flatten(a)), dims(a)),
     "gate": lambda net, a, b: net.Mul(a, net.Sigmoid(net.GlobalAveragePool(b))),
-    "erf": lambda net, a, b: net.Erf(a),
+    "atan": lambda net, a, b: net.Atan(a),
     "attend": lambda net, a, b: net.Tanh(net.MatMul(a, b)),
 }
 STEPS = st.tuples(st.sampled_from(sorted(LAYERS)), st.integers(1, 3), st.integers(1, 5), st.booleans())
@@ -223,7 +223,7 @@ def test_any_graph_splits_into_parts_that_fit_and_equal_it(steps, batch):
 @pytest.mark.parametrize("renamed", ["c", "r", "y"])
 def test_a_part_takes_no_name_that_another_part_has(name, renamed):
     model = export(
-        "(float[1,64] x) => (float[] y) {c = Elu(x) e = Erf(c) [dense] m = MatMul(e, w) r = Relu(m) y = Erf(r)}",
+        "(float[1,64] x) => (float[] y) {c = Sinh(x) e = Atan(c) [dense] m = MatMul(e, w) r = Relu(m) y = Atan(r)}",
         w=(64, 64),
     )
     for names in (names for node in model.graph.node for names in (node.input, node.output)):

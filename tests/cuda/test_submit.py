@@ -244,7 +244,7 @@ def test_what_cannot_take_gpu_arrays_says_so(open_hybrid, sample):
     with pytest.raises(InputError, match='mode="hybrid"'):
         open_hybrid(sample, mode="standalone").submit(*on_gpu(addends()))
     net = Tiny()
-    split = build(net, net.Erf(net.conv(net.input(1, 4, 8, 8), 4)), allow_host=True)
+    split = build(net, net.Atan(net.conv(net.input(1, 4, 8, 8), 4)), allow_host=True)
     with pytest.raises(InputError, match="runs on the host"):
         open_hybrid(split).submit(cuda.GpuArray((1, 4, 8, 8), "float32"))
 

@@ -164,7 +164,7 @@ def test_a_residual_with_odd_channels_and_a_batch():
 
 def test_a_host_part_between_two_loadables():
     net, x = nets.start()
-    model = nets.finish(net, net.conv(net.Relu(net.conv(net.Erf(net.conv(x, 16, 3)), 16, 3)), dims(x)[1]))
+    model = nets.finish(net, net.conv(net.Relu(net.conv(net.Atan(net.conv(x, 16, 3)), 16, 3)), dims(x)[1]))
     float_plan, plan = plans(model, calibration_data=data(), allow_host=True)
     assert len(plan.dla_graphs) == 2
     for part in plan.dla_graphs:

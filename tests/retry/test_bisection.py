@@ -238,11 +238,11 @@ def test_the_fake_tensorrt_takes_the_pieces_and_the_report(monkeypatch, tmp_path
 def test_an_unchecked_model_of_any_rank_keeps_tensorrts_error(monkeypatch, tmp_path, how):
     net = Tiny()
     flat = net.Reshape(net.conv(net.input(1, 3, 4, 4), 4), [4, 16])
-    picked = net.Where(net.Greater(flat, 0.0), net.Slice(flat, [0], [1], [0]), named(net.Erf(flat), "my/erf"))
-    Picky(monkeypatch, {"op": "Erf"}, how=how)
+    picked = net.Where(net.Greater(flat, 0.0), net.Slice(flat, [0], [1], [0]), named(net.Atan(flat), "my/atan"))
+    Picky(monkeypatch, {"op": "Atan"}, how=how)
     monkeypatch.setattr(picky.VirtualBackend, "compile", lambda *_: b"built")
     error = refusal_of(net.save(tmp_path / "model.onnx", picked), output=tmp_path / "model.dla", no_check=True)
-    assert "my/erf" in error.nodes
+    assert "my/atan" in error.nodes
 
 
 @pytest.mark.slow

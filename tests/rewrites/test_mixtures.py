@@ -39,7 +39,7 @@ class Mixer:
         return self.net.model(*(x for x in self.values[1:] if not x.uses() or self.random.random() < 0.1))
 
     def layer_pointwise(self, x):
-        return getattr(self.net, self.pick("Relu", "Tanh", "HardSwish", "HardSigmoid", "Neg", "Erf", "Identity"))(x)
+        return getattr(self.net, self.pick("Relu", "Tanh", "HardSwish", "HardSigmoid", "Neg", "Atan", "Identity"))(x)
 
     def layer_constant(self, x):
         shape = [self.pick(1, 1, side) for side in dims(x)[self.axis(x) :]]

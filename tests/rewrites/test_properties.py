@@ -46,4 +46,4 @@ def test_any_model_may_land_on_the_host(name):
 def test_every_rewrite_has_a_case():
     named = {entry for case in (*CASES.values(), *HOST_CASES.values()) for entry in case.rewrites}
     in_use = {entry for rewrites in (dla.ANY_RANK, *dla.PASSES, *host.PASSES) for entry in rewrites}
-    assert {entry.apply.__name__ for entry in in_use - named} == {"tanh_gelu"}  # Needs opset 20: see test_results.py.
+    assert not {entry.apply.__name__ for entry in in_use - named}

@@ -3,17 +3,14 @@
 import collections
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 
-from dla_toolkit.compiler.frontend import load_model
 from dla_toolkit.compiler.ir.query import constant, dims, origins, total_macs, window
-from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.rewrites.dla import rewrite_for_dla
 from dla_toolkit.compiler.rewrites.host import rewrite_for_host
 from dla_toolkit.compiler.rules import Target
 from tests.rewrites.cases import TO_NCHW, TO_NHWC, build, tiny_model
-from tests.rewrites.harness import assert_close, check_for_dla, every_tensor, objections
+from tests.rewrites.harness import check_for_dla, every_tensor
 from tests.rewrites.host_cases import HOST_CASES
 from tests.tiny import Tiny, random_feeds, run
 
@@ -115,22 +112,6 @@ def test_a_global_average_of_the_largest_fp16_numbers_does_not_overflow():
     model, _ = rewritten(net.model(net.GlobalAveragePool(net.input(1, 1, 97, 112))))
     tensors = every_tensor(model, {"x": np.full((1, 1, 97, 112), 65000, np.float32)})
     assert max(array.max() for array in tensors.values()) < 65010
-
-
-@pytest.mark.parametrize("approximate", ["tanh", "none"])
-def test_only_the_tanh_gelu_is_rewritten(approximate):
-    net = Tiny(opset=20)
-    original = net.model(net.Gelu(net.input(1, 401), approximate=approximate))
-    model, result = rewritten(load_model(ir.to_proto(original), ModelOptions()).model)
-    if approximate == "none":
-        assert [node.version for node in model.graph if node.op_type == "Gelu"] == [20]
-        assert "tanh" in result.declined["Gelu"]
-        return
-    assert not objections(model, Target())
-    for reach in (12, 60000):
-        feeds = {"x": np.linspace(-reach, reach, 401, dtype=np.float32)[None]}
-        assert_close(run(original, feeds)[0], run(model, feeds)[0], "gelu")
-        assert max(np.abs(array).max() for array in every_tensor(model, feeds).values()) <= 60000
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def small(*, on_host=False):
     linear = net.conv(net.input(1, 3, 32, 32), 32, 3, pads=[1] * 4)
     head = net.conv(net.Mul(linear, net.Sigmoid(linear)), 64)
     head.producer().name = "head"
-    return net, net.Erf(head) if on_host else head
+    return net, net.Atan(head) if on_host else head
 
 
 @pytest.fixture

@@ -152,7 +152,7 @@ def test_a_device_that_rounds_otherwise_passes(large_map, monkeypatch):
 
 
 def test_what_a_host_part_selects_from_is_judged_in_a_build_that_saw_no_data(tmp_path):
-    body = "a = Conv(x, w) scores = Erf(a) y = ArgMax<axis=1>(scores)"
+    body = "a = Conv(x, w) scores = Atan(a) y = ArgMax<axis=1>(scores)"
     model, options = export(f"(float[1,3,32,32] x) => (y) {{ {body} }}", w=(8, 3, 1, 1)), {"allow_host": True}
     ready = dla_toolkit.prepare(model, tmp_path / "ready", precision="int8", calibration_data=FRAMES / 20, **options)
     loadable = build_loadable(model, precision="int8", calibration_cache=ready / "calibration.cache", **options)

@@ -11,7 +11,7 @@ from dla_toolkit._util.options import PYTHON_ONLY
 from dla_toolkit._util.text import bytes_text
 from dla_toolkit.cli.command import Command, print_next, print_next_build
 from dla_toolkit.cli.options import model_options, remote_option, target_options
-from dla_toolkit.cli.output import output_options, print_result
+from dla_toolkit.cli.output import is_verbose, output_options, print_result
 from dla_toolkit.cli.trtexec import TrtexecCommand
 from dla_toolkit.errors import DoesNotFitError, InputError
 
@@ -23,10 +23,11 @@ from dla_toolkit.errors import DoesNotFitError, InputError
 @output_options
 def check(model: str, as_is: bool, as_json: bool, **options: Any) -> None:
     report = dla_toolkit.check(model, as_is=as_is, **options)
-    print_result(as_json, report, str(report))
+    print_result(as_json, report, report.text(verbose=is_verbose()))
+    if report.fits_with_host and (report or not as_is):
+        print_next_build(model, *["--allow-host"] * (not report))
     if not report:
         sys.exit(DoesNotFitError.exit_status)
-    print_next_build(model)
 
 
 @click.command(cls=Command)

@@ -7,7 +7,7 @@ leave FP16's range when features pass 256 or fall under 0.008. Layers joined by 
 
 import functools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from dla_toolkit.compiler.ir import ops, query
 from dla_toolkit.compiler.ir.intervals import UNBOUNDED, Interval, interval_of, intervals, result_interval
 from dla_toolkit.compiler.ir.query import activations, constant, made_by, operand
 from dla_toolkit.compiler.options import ModelOptions
+from dla_toolkit.compiler.rewrites.dla.activations import Spelling
 from dla_toolkit.compiler.rules import Finding, limits
 from dla_toolkit.types import Array
 
@@ -46,10 +47,13 @@ class HostLayers(NamedTuple):
     findings: list[Finding]
 
 
-def beyond_fp16(graph: ir.Graph, options: ModelOptions) -> HostLayers:
-    """The chains of a loaded graph that DLA would get wrong, in INT8 as in FP16."""
+def beyond_fp16(graph: ir.Graph, options: ModelOptions, spellings: Sequence[Spelling]) -> HostLayers:
+    """The chains of a loaded graph that DLA would get wrong, in INT8 as in FP16.
+
+    `spellings` are the activations that the rewrites replace whole, so that their inner tensors do not matter.
+    """
     found = HostLayers(set(), [])
-    chains = _Chains(graph, _LEAST_GUARD[options.precision])
+    chains = _Chains(graph, _LEAST_GUARD[options.precision], spellings)
     integers = _wide_integers(graph, has_data=options.calibration_data is not None)
     for nodes, findings in (*chains, integers, *_large_constants(graph)):
         found.nodes.update(nodes)
@@ -60,16 +64,20 @@ def beyond_fp16(graph: ir.Graph, options: ModelOptions) -> HostLayers:
 class _Chains:
     """The norms, variances and guarded divisions of a graph."""
 
-    def __init__(self, graph: ir.Graph, least_guard: float) -> None:
+    def __init__(self, graph: ir.Graph, least_guard: float, spellings: Sequence[Spelling]) -> None:
         self._graph, self._least_guard = graph, least_guard
-        self._poles = _leading_to_poles(graph)
+        replaced = {node for spelling in spellings for node in spelling.nodes}
+        self._activations = {spelling.nodes[-1] for spelling in spellings}
+        self._poles = _leading_to_poles([node for node in graph if node not in replaced])
         self._degrees: dict[ir.Value, float] = {}
         """Only those outside 0 to 1."""
         self._causes: dict[ir.Node, Finding] = {}
         self._members: dict[ir.Node, None] = {}
         self._links = query.DisjointSets()
         for node in graph:
-            if not node.domain:
+            if node in self._activations:
+                self._visit_activation(node)
+            elif not node.domain and node not in replaced:
                 self._visit(node)
 
     def __iter__(self) -> Iterator[HostLayers]:
@@ -84,6 +92,12 @@ class _Chains:
     @functools.cached_property
     def _intervals(self) -> dict[ir.Value, Interval]:
         return intervals(self._graph, {})
+
+    def _visit_activation(self, last: ir.Node) -> None:
+        """Its error is bounded, but not in proportion to a small result."""
+        if any(map(self._may_vanish, self._poles.get(last.outputs[0], ()))):
+            self._causes[last] = limits.FP16_GUARD.finding(last, "the tail of its result")
+            self._members[last] = None
 
     def _visit(self, node: ir.Node) -> None:
         result, operands = node.outputs[0], activations(node)
@@ -195,10 +209,10 @@ def _is_scaling(node: ir.Node) -> bool:
     return node.op_type in ("Mul", "Div") and len(activations(node)) == 1 and _pole_operand(node) is None
 
 
-def _leading_to_poles(graph: ir.Graph) -> dict[ir.Value, set[ir.Node]]:
+def _leading_to_poles(nodes: Sequence[ir.Node]) -> dict[ir.Value, set[ir.Node]]:
     """For each tensor that divisions, roots or logarithms take with its degree unchanged, those nodes."""
     found: dict[ir.Value, set[ir.Node]] = {}
-    for node in reversed(graph):
+    for node in reversed(nodes):
         if (value := _pole_operand(node)) is not None:
             found.setdefault(value, set()).add(node)
             if node.op_type == "Div" and made_by(_root(operand(node)), "ReduceSum"):  # As in a cosine similarity.

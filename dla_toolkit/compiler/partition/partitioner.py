@@ -5,6 +5,7 @@ were exported, not as they were bent towards DLA.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,10 +21,12 @@ from dla_toolkit.compiler.ir.query import activations, bodies, constant, name_of
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.partition.bindings import Boundary
 from dla_toolkit.compiler.partition.fp16_range import HostLayers, beyond_fp16
-from dla_toolkit.compiler.partition.subgraphs import assign, components_of, cut, tail
+from dla_toolkit.compiler.partition.subgraphs import Partition, assign, components_of, cut, tail
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.precision_policy import matches
 from dla_toolkit.compiler.rewrites.dla import Rewritten, rewrite_for_dla
+from dla_toolkit.compiler.rewrites.dla.activations import find_activations
+from dla_toolkit.compiler.rewrites.driver import Approximation
 from dla_toolkit.compiler.rewrites.speed import rewrite_for_speed
 from dla_toolkit.compiler.rules import Finding, Target, judge, limits
 from dla_toolkit.compiler.rules.whole import judge_whole
@@ -78,6 +81,10 @@ class Partitioning:
     def subgraphs(self) -> list[CandidateSubgraph]:
         return [part for part in self.parts if isinstance(part, CandidateSubgraph)]
 
+    @property
+    def approximations(self) -> list[Approximation]:
+        return [each for part in self.subgraphs if part.rewritten for each in part.rewritten.approximations]
+
 
 class Partitioner:
     """Decides which of a loaded model's nodes go into which loadable, by trying candidate subgraphs on the rules."""
@@ -92,6 +99,7 @@ class Partitioner:
     ) -> None:
         self._loaded, self._options, self._target, self._as_is = loaded, options, target, as_is
         self._graph = loaded.model.graph
+        self._spellings = [] if as_is else find_activations(self._graph)
 
     def partition(self) -> Partitioning:
         refused = {node for node in self._graph if not _has_fixed_form(node)}
@@ -108,10 +116,20 @@ class Partitioner:
             blockers += [finding for subgraph in subgraphs.values() for finding in subgraph.blockers]
             refused.update(node for subgraph in subgraphs.values() for node in subgraph.culprits)
             subgraphs = {nodes: subgraph for nodes, subgraph in subgraphs.items() if subgraph.fits}
-            partitions = assign(self._graph, refused, self._target.policy)
+            partitions = self._assign(refused)
             subgraphs = {nodes: subgraphs.get(nodes) or self._try(nodes) for nodes, on_dla in partitions if on_dla}
             if all(subgraph.fits for subgraph in subgraphs.values()):
                 return self._finish([subgraphs.get(nodes, nodes) for nodes, _ in partitions], blockers)
+
+    def _assign(self, refused: set[ir.Node]) -> list[Partition]:
+        """An activation stays whole: its inner tensors need not suit FP16. Those that go to the host join `refused`."""
+        while True:
+            partitions = assign(self._graph, refused, self._target.policy)
+            place = {node: index for index, (nodes, _) in enumerate(partitions) for node in nodes}
+            torn = (each.nodes for each in self._spellings if len({place[node] for node in each.nodes}) > 1)
+            if not (more := set(itertools.chain(*torn)) - refused):
+                return partitions
+            refused |= more
 
     def as_one_loadable(self) -> Partitioning:
         """Whatever the rules say, so that TensorRT can judge. The outputs must have static shapes."""
@@ -123,7 +141,7 @@ class Partitioner:
 
     def _in_fp32(self) -> HostLayers:
         """What DLA could run, but must not: for the range of its numbers, or because the user says so."""
-        nodes, findings = beyond_fp16(self._graph, self._options)
+        nodes, findings = beyond_fp16(self._graph, self._options, self._spellings)
         pinned = self._pinned_to_host()
         findings += [limits.FP32_LAYER.finding(node, "pinned to fp32") for node in pinned]
         return HostLayers(nodes.union(pinned), list(map(self._in_users_words, findings)))
@@ -164,7 +182,14 @@ class Partitioner:
         model = cut(self._loaded.model, nodes)
         boundary, rewritten = Boundary(model), None
         if rewrite and not self._as_is:
-            rewritten = rewrite_for_dla(model, self._target, average_by_conv=self._options.average_by_conv)
+            options = self._options
+            rewritten = rewrite_for_dla(
+                model,
+                self._target,
+                average_by_conv=options.average_by_conv,
+                exact=options.exact,
+                keep_tensors=bool(self._loaded.imported_scales) or options.calibration_cache is not None,
+            )
             boundary.absorb()
         target, findings = self._guard_ranges(nodes, model.graph)
         knock_on: list[Finding] = []

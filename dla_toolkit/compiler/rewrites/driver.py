@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from dla_toolkit.compiler.ir.editor import Operand
+from dla_toolkit.compiler.ir.editor import Editor, Operand
 from dla_toolkit.compiler.ir.ops import SHUFFLES
 from dla_toolkit.compiler.ir.query import attributes, macs, name_of, origins, set_origins, static_shape, total_macs
 from dla_toolkit.compiler.rewrites.builders import Builder
 from dla_toolkit.compiler.rules import Target, verdict
+from dla_toolkit.loadable.layout import Precision
 
 Replacement = ir.Value | Sequence[ir.Value] | None
 """What stands for the node's outputs, or None where the rewrite does not apply."""
@@ -43,6 +44,20 @@ def rewrite(remedy: str, *op_types: str) -> Callable[[Apply], Rewrite]:
     return lambda apply: Rewrite(remedy, op_types, apply)
 
 
+class Approximation(NamedTuple):
+    """The record of a function that was replaced by one that is off by at most `bound`."""
+
+    function: str
+    bound: float
+    precision: Precision
+    """The one whose rounding it had to stay under."""
+    nodes: tuple[str, ...]
+    source: str
+    result: str
+    build: Callable[[Editor, ir.Value], ir.Value]
+    """Adds the same approximation to any graph."""
+
+
 @dataclass(frozen=True)
 class Rewritten:
     """The record of what the rewrites did. Nodes and tensors go by the user's names."""
@@ -52,6 +67,7 @@ class Rewritten:
     aliases: dict[str, str]
     reordered: dict[str, str]
     added_macs: int
+    approximations: list[Approximation]
     sources: dict[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
 
     def then(self, later: "Rewritten") -> "Rewritten":
@@ -78,6 +94,7 @@ class Rewriter(Builder):
         super().__init__(model)
         self.target = target or Target()
         self.fired: set[Rewrite] = set()
+        self.approximations: list[Approximation] = []
         self._applied: dict[str, dict[str, None]] = {}
         self._declined: dict[str, str] = {}
         self._copies: list[tuple[ir.Node, ir.Node]] = []
@@ -114,15 +131,16 @@ class Rewriter(Builder):
         while waiting:
             node = waiting.pop()
             offers = by_type.get(node.op_type, ())
-            if offers and node.graph is not None and self._is_plain(node) and any(self._try(o, node) for o in offers):
+            if offers and node.graph is not None and self._is_plain(node) and any(self.offer(o, node) for o in offers):
                 waiting.extend(reversed(self.added))
 
     def result(self) -> Rewritten:
         applied = {name: tuple(remedies) for name, remedies in self._applied.items()}
         added_macs = total_macs(self.graph) - self._first_macs
-        return Rewritten(applied, self._declined, self.aliases, self.reordered, added_macs)
+        return Rewritten(applied, self._declined, self.aliases, self.reordered, added_macs, self.approximations)
 
-    def _try(self, entry: Rewrite, node: ir.Node) -> bool:
+    def offer(self, entry: Rewrite, node: ir.Node) -> bool:
+        """Whether the rewrite replaced the node."""
         self.place, self.added, self._copies = node, [], []
         try:
             replacement = entry.apply(self, node)

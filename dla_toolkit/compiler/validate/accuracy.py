@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -31,11 +31,21 @@ _SYNTHETIC_SAMPLES = 2
 _LEAST_POSITIVE_SHARE = 1 / 16
 _MOST_DB = 200.0  # JSON has no infinity.
 
+Truth = Callable[[Sequence[Feeds], Sequence[Feeds]], list[dict[str, Array]]]
+"""For a float plan that holds approximations: from samples and its results on them, the true original's."""
+
 
 class AccuracyMeter:
     """The float plan's results on a few samples, or else on synthetic inputs, against which plans are measured."""
 
-    def __init__(self, float_plan: Plan, plan: Plan, samples: Sequence[Feeds], bounds: Feeds | None = None) -> None:
+    def __init__(
+        self,
+        float_plan: Plan,
+        plan: Plan,
+        samples: Sequence[Feeds],
+        bounds: Feeds | None = None,
+        truth: Truth | None = None,
+    ) -> None:
         is_int8 = any(node.op_type in QDQ for part in plan.dla_graphs for node in part.model.graph)
         self._is_synthetic, self._precision = not samples, "int8" if is_int8 else "fp16"
         self._least, self._selected = least_working_ranges(float_plan), after_selection(float_plan)
@@ -46,6 +56,8 @@ class AccuracyMeter:
             for seed in range(_SYNTHETIC_SAMPLES)
         ]
         self.expected = results_of(float_plan, self.samples, self._least)
+        if truth:
+            self.expected = truth(self.samples, self.expected)
 
     def measure(self, plan: Plan, margin_db: float = 0.0) -> Accuracy:
         results = results_of(simulated(plan), self.samples, self._least)
@@ -79,13 +91,13 @@ class AccuracyMeter:
         return self.measure(plan, _MEND_MARGIN_DB).fault
 
 
-def on_positive_noise(float_plan: Plan, plan: Plan) -> tuple[Accuracy, list[Feeds]]:
+def on_positive_noise(float_plan: Plan, plan: Plan, truth: Truth | None = None) -> tuple[Accuracy, list[Feeds]]:
     """For a build with no data that fails on signed noise. A Log, a root or a division may need pixels' signs."""
     interface, bounds = plan.interface, noise_bounds(plan, ())
     for tensor in interface.inputs[bool(interface.preprocess) :]:
         if "float" in tensor.dtype:
             bounds[tensor.name] = bounds[tensor.name][1] * np.array([_LEAST_POSITIVE_SHARE, 1], np.float32)
-    meter = AccuracyMeter(float_plan, plan, (), bounds)
+    meter = AccuracyMeter(float_plan, plan, (), bounds, truth)
     return meter.measure(plan), list(meter.samples)
 
 

@@ -2,6 +2,9 @@
 
 Tensors inside are compared as well as the outputs, since a network can wash an error out on its way. A tensor must
 reach 80 dB, unless that lies under the original's own noise floor. It tests one or two inputs, and so proves nothing.
+
+Where activations are approximated, that holds for the original with the same approximations. The simulation is then
+measured against the true original, so that its figures hold their error too.
 """
 
 import functools
@@ -19,10 +22,12 @@ from dla_toolkit.compiler.execute.session import OrtSession
 from dla_toolkit.compiler.frontend import Loaded, ModelSource, io_tensors
 from dla_toolkit.compiler.frontend.baked_sizes import EXPORT_AT_SHAPE
 from dla_toolkit.compiler.ir import query
+from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.ops import RANDOM
 from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
+from dla_toolkit.compiler.rewrites.driver import Approximation
 from dla_toolkit.compiler.rules.layers import RUNTIME_DOMAINS
 from dla_toolkit.compiler.validate.noise_floor import Perturbation
 from dla_toolkit.compiler.validate.reference import BySample, original_model
@@ -65,10 +70,11 @@ class OriginalTensors:
     """The inputs of discontinuous operators, such as ArgMax, TopK and NMS."""
     after_jumps: set[str]
     """What follows from those, where a near tie may fall either way."""
+    approximations: Sequence[Approximation]
 
     @classmethod
-    def of(cls, graph: ir.Graph) -> "OriginalTensors":
-        found, random = cls({}, {}, set(), query.after_discontinuity(graph)), set[ir.Value]()
+    def of(cls, graph: ir.Graph, approximations: Sequence[Approximation] = ()) -> "OriginalTensors":
+        found, random = cls({}, {}, set(), query.after_discontinuity(graph), approximations), set[ir.Value]()
         for node in graph:
             if node.op_type in RANDOM or random.intersection(query.reads(node)):
                 random.update(node.outputs)
@@ -106,8 +112,25 @@ def check_equivalence(
     outputs = [scores[tensor.name] for tensor in plan.interface.outputs if tensor.name in scores]
     worst = min(outputs, default=math.inf)
     figure = "exactly" if worst == math.inf else f"to {worst:.0f} dB" if worst >= REQUIRED_DB else "to its own noise"
-    log.info("In float32 it equals the original %s, with %d tensors compared.", figure, len(scores))
+    apart = ", its approximations apart" * bool(tensors.approximations)
+    log.info("In float32 it equals the original %s%s, with %d tensors compared.", figure, apart, len(scores))
     return EquivalenceRecord(len(scores), worst, [name for name in scores if scores[name] < REQUIRED_DB])
+
+
+def true_results(
+    source: ModelSource, options: ModelOptions, samples: Sequence[Feeds], approximate: Sequence[Feeds]
+) -> list[dict[str, Array]]:
+    """A float plan's results on the samples, with the original's own in place of all that it has too."""
+    run = OrtSession(_in_float32(original_model(source, options), options), approximate[0])
+    return [
+        {name: true[name].reshape(array.shape).astype(array.dtype) if _is_like(true.get(name), array) else array
+         for name, array in results.items()}
+        for true, results in zip(map(run, samples), approximate, strict=True)
+    ]  # fmt: skip
+
+
+def _is_like(true: Array | None, array: Array) -> bool:
+    return true is not None and true.size == array.size
 
 
 def check_batch(source: ModelSource, options: ModelOptions, loaded: Loaded) -> None:
@@ -144,6 +167,25 @@ def _in_float32(model: ir.Model, options: ModelOptions) -> ir.Model:
     io_tensors.widen(model)
     strip_qdq(model, options)
     return model
+
+
+def _approximate(model: ir.Model, approximations: Sequence[Approximation]) -> None:
+    """Give the original these approximations. One may lie in a branch of an If that the loading has folded."""
+    made = (value for node in model.graph.all_nodes() for value in node.outputs)
+    values = {query.name_of(value): value for value in (*model.graph.inputs, *made)}
+    editors: dict[ir.Graph, Editor] = {}
+    for each in reversed(approximations):
+        old = values[each.result]
+        last = old.producer()
+        assert last is not None
+        assert last.graph is not None
+        if last.graph not in editors:
+            editors[last.graph] = Editor(model if last.graph is model.graph else ir.Model(last.graph, ir_version=8))
+        editor = editors[last.graph]
+        editor.place = last
+        new = each.build(editor, values[each.source])
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        editor.move_name(old, new)
 
 
 class _EquivalenceCheck:
@@ -188,7 +230,9 @@ class _EquivalenceCheck:
         return scores, {name: failures[name] for name in names if name in failures}
 
     def _original(self) -> ir.Model:
-        return _in_float32(original_model(self._source, self._options), self._options)
+        model = _in_float32(original_model(self._source, self._options), self._options)
+        _approximate(model, self._tensors.approximations)
+        return model
 
     def _expected(self, names: Sequence[str]) -> tuple[list[Feeds], list[Feeds]]:
         """A small model gets a second, larger input, which reaches the bounds of its clips."""

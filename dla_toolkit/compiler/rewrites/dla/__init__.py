@@ -1,9 +1,10 @@
-"""Exact rewrites that bring a model within DLA's limits. docs/rewrites.md lists them, and says how to add one."""
+"""Rewrites that bring a model within DLA's limits. docs/rewrites.md lists them, and says how to add one."""
 
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.query import name_of
 from dla_toolkit.compiler.rewrites.dla import (
+    activations,
     channels,
     constants,
     convolutions,
@@ -60,7 +61,6 @@ _REPLACE_OPERATORS = (
     elementwise.clip_from_zero,
     elementwise.bound_by_clip_or_max,
     elementwise.whole_power,
-    elementwise.tanh_gelu,
     *_REPLACE_CONSTANTS,
     resize.expand_explicitly,
     pools.reduce_by_pooling,
@@ -122,12 +122,17 @@ PASSES: tuple[tuple[Rewrite, ...], ...] = (
 """What follows once every layer is on NCHW. Each entry is one pass; a fold comes before whatever would hide it."""
 
 
-def rewrite_for_dla(model: ir.Model, target: Target, *, average_by_conv: bool = False) -> Rewritten:
+def rewrite_for_dla(
+    model: ir.Model, target: Target, *, average_by_conv: bool = False, exact: bool = False, keep_tensors: bool = False
+) -> Rewritten:
     """Rewrite a loaded model in place. Its inputs and outputs keep their names and shapes.
 
-    With `average_by_conv`, no AveragePool is left, for a compiler that refuses one that the rules allow.
+    With `average_by_conv`, no AveragePool is left, for a compiler that refuses one that the rules allow. With
+    `exact`, nothing is approximated. `keep_tensors` is for imported scales: see `replace_activations`.
     """
-    return apply_passes(Rewriter(model, target), average_by_conv=average_by_conv).result()
+    rewriter = Rewriter(model, target)
+    activations.replace_activations(rewriter, exact=exact, keep_tensors=keep_tensors)
+    return apply_passes(rewriter, average_by_conv=average_by_conv).result()
 
 
 def rewrite_for_parser(model: ir.Model) -> list[str]:

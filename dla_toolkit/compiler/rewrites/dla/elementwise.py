@@ -1,7 +1,7 @@
 """Activations and arithmetic that DLA lacks, from those that it has.
 
 HardSigmoid(x) = Clip(a x + b, 0, 1)            HardSwish(x) = x Clip(x / 6 + 1 / 2, 0, 1)
-Clip(x, -l, h) = Clip(x, 0, h) - Clip(-x, 0, l)      Min(x, y) = -Max(-x, -y)      1 + tanh(u) = 2 Sigmoid(2 u)
+Clip(x, -l, h) = Clip(x, 0, h) - Clip(-x, 0, l)      Min(x, y) = -Max(-x, -y)
 PRelu(x, s) = Relu(x) - s Relu(-x), which is Max(x, s x) if no s is above 1
 
 Arithmetic with constants is, by channel, x * gain + shift. Those compose, and fold into convolutions:
@@ -23,7 +23,6 @@ from dla_toolkit.compiler.rules import limits
 from dla_toolkit.types import Array
 
 _MOST_POWER = 4
-_GELU_SATURATES = 10.0
 _SMALLEST_SAFE_PEAK = 2.0**-8
 """FP16's normal numbers end at 2**-14, so weights that peak above this lose next to nothing at the small end."""
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
@@ -139,17 +138,6 @@ def whole_power(rewriter: Rewriter, node: ir.Node) -> Replacement:
     x, power = query.operand(node), parameter(node, 1).item()
     require(power in range(1, _MOST_POWER + 1), f"only whole powers up to {_MOST_POWER} are written as products")
     return rewriter.combine("Mul", [x] * int(power))
-
-
-@rewrite("write it with a Sigmoid and products", "Gelu")
-def tanh_gelu(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    require(query.attribute(node, "approximate") == "tanh", 'only approximate="tanh" can be written with DLA\'s layers')
-    if not is_fixed_2d(node):
-        return None
-    x, gain = query.operand(node), 2 * math.sqrt(2 / math.pi)
-    near = _clip(rewriter, x, -_GELU_SATURATES, _GELU_SATURATES)  # The cube of a large number overflows FP16.
-    slope = rewriter.scale_shift(rewriter.add("Mul", near, near), gain * 0.044715, gain)
-    return rewriter.add("Mul", x, rewriter.add("Sigmoid", rewriter.add("Mul", near, slope)))
 
 
 @rewrite("recognize it as a Softmax", "Div")
