@@ -28,24 +28,32 @@ if TYPE_CHECKING:
     from dla_toolkit.onnx_session import import_onnxruntime as import_onnxruntime
     from dla_toolkit.packing import pack as pack
     from dla_toolkit.packing import unpack as unpack
+    from dla_toolkit.predict.predictor import Predictor as Predictor
     from dla_toolkit.remote.client import Remote as Remote
     from dla_toolkit.remote.client import install_remote as install_remote
     from dla_toolkit.runtime.context import Context as Context
     from dla_toolkit.runtime.pool import Pool as Pool
     from dla_toolkit.runtime.run_files import run_loadable as run_loadable
+    from dla_toolkit.tasks.results import Classification as Classification
+    from dla_toolkit.tasks.results import Detections as Detections
+    from dla_toolkit.tasks.results import Segmentation as Segmentation
     from dla_toolkit.verify.layers import explain_layers as explain_layers
     from dla_toolkit.verify.verification import verify_loadable as verify_loadable
 
 __version__ = "0.1.0"
 
 _MODULE_OF = {
+    "Classification": "tasks.results",
     "Context": "runtime.context",
+    "Detections": "tasks.results",
     "Frame": "data.frame",
     "InferenceSession": "inference_session",
     "Loadable": "loadable.bundle",
     "Pool": "runtime.pool",
+    "Predictor": "predict.predictor",
     "Preprocess": "loadable.preprocess",
     "Remote": "remote.client",
+    "Segmentation": "tasks.results",
     "bench_loadable": "bench.benchmark",
     "build_loadable": "building",
     "check": "compiler.api",

@@ -61,6 +61,16 @@ class ResizedFrames:
     def look_up(self, tables: NDArray[Any], out: NDArray[Any], /) -> None:
         """Fills NCHW `out` with `tables[channel, level]`."""
 
+class CellReader:
+    """Reads a head's cells. A level is its runs, which of them is the gate, and the gate's thresholds.
+
+    A run is a buffer's index, its Packer, the first channel, and each channel's gain and offset.
+    """
+
+    def __init__(self, levels: Sequence[tuple[Sequence[tuple[object, ...]], int, Sequence[int]]], /) -> None: ...
+    def read(self, buffers: Sequence[NDArray[np.uint8]], image: int, /) -> tuple[NDArray[Any], NDArray[Any], int]:
+        """The numbers of the cells that pass, their values, and the buffer with one that is not finite, or -1."""
+
 class Guard:
     """Applies the fields of a dla_toolkit.runtime.guards.ValueRule."""
 

@@ -16,11 +16,11 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeGuard, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeGuard, TypeVar
 
 import msgspec
 
-from dla_toolkit.errors import InputError, MachineError
+from dla_toolkit.errors import DlaError, InputError, MachineError
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
@@ -246,6 +246,25 @@ def write_file(path: StrPath, content: bytes | None, kind: Kind) -> None:
     write_files(file.parent, {file.name: content}, lambda: [file.name] * kind.recognises(file), kind.name)
 
 
+@contextmanager
+def writing(path: Path, kind: Kind) -> Iterator[BinaryIO]:
+    """`write_file` for content that comes in pieces. The file takes its place only if the block ends well."""
+    check_file(path, kind)
+    partial = path.parent / f".dla_toolkit-partial-{os.urandom(8).hex()}"
+    with _reporting(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            with _locked(path.parent):
+                check_file(path, kind)
+                partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
 def write_files(
     folder: Path,
     contents: Mapping[str, bytes | None],
@@ -390,6 +409,8 @@ def _write_to_disk(path: Path, content: bytes) -> None:
 def _reporting(path: Path) -> Iterator[None]:
     try:
         yield
+    except DlaError:  # A device's timeout is an OSError too.
+        raise
     except OSError as error:
         kind = MachineError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO) else InputError
         raise kind(f"Cannot write {path}: {error.strerror}. Any earlier output is unchanged.") from error

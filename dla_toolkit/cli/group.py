@@ -31,6 +31,7 @@ _ENTRIES = {
     "estimate": _Entry(_ASK, "Estimate its time on DLA.", "yolov8n.onnx --allow-host --precision int8"),
     "build-loadable": _Entry(_BUILD, "Compile a model into a loadable.", f"yolov8n.onnx --allow-host {_INT8} -o y.dla"),
     "prepare": _Entry(_BUILD, "Do all of a build that needs no board.", f"yolov8n.onnx --allow-host {_INT8} -o ready"),
+    "predict": _Entry(_RUN, "Draw what it finds in pictures or a video.", "y.dla street.mp4 -o found"),
     "run": _Entry(_RUN, "Run arrays or pictures, and save the raw outputs.", "y.dla -i photos/ -o outputs.npz"),
     "evaluate": _Entry(_RUN, "Score it beside the float model.", "y.dla --model yolov8n.onnx --data photos/"),
     "verify": _Entry(_RUN, "Check that this device computes it properly.", "y.dla"),

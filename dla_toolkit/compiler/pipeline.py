@@ -14,7 +14,7 @@ from dla_toolkit.compiler import io_formats, report, sample
 from dla_toolkit.compiler.backends.base import Backend, compile_plan
 from dla_toolkit.compiler.frontend import Loaded, ModelSource, load_model
 from dla_toolkit.compiler.headroom.guard import RangeGuard
-from dla_toolkit.compiler.heads import recognition
+from dla_toolkit.compiler.heads import recognition, rescaled
 from dla_toolkit.compiler.ir.query import static_shape
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.partition import assembly
@@ -212,6 +212,11 @@ def choose_formats(job: Compilation) -> None:
     io_formats.announce_formats(job.plan)
 
 
+def locate_head(job: Compilation) -> None:
+    """Say where a detector's head lies in the loadables' outputs, now that their scaling is final."""
+    job.plan = rescaled.with_final_head(job.plan)
+
+
 def store_examples(job: Compilation) -> None:
     """Compute the golden outputs for `verify`. The model is then prepared."""
     name = examples = None
@@ -277,6 +282,7 @@ STAGES: tuple[StageFunction, ...] = (
     guard_range,
     simulate,
     choose_formats,
+    locate_head,
     store_examples,  # `prepare` ends here.
     compile_parts,  # A prepared folder starts here.
 )

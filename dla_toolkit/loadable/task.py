@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from dla_toolkit.errors import InputError
+
 TaskKind = Literal["detect", "segment", "pose", "obb", "classify", "semantic", "embed", "dense"]
 DETECTORS: tuple[TaskKind, ...] = ("detect", "segment", "pose", "obb")
 
@@ -27,11 +29,17 @@ class Curve(_Record, frozen=True, kw_only=True):
 
 
 class ChannelRun(_Record, frozen=True, kw_only=True):
-    """Consecutive channels of an NCHW tensor."""
+    """Consecutive channels of an NCHW tensor. With gains, the head reads `value * gain + offset` for each."""
 
     tensor: str
     start: _Count
     stop: _Size
+    gains: tuple[Annotated[float, msgspec.Meta(gt=0)], ...] = ()
+    offsets: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.count < 1 or len(self.gains) not in (0, self.count) or len(self.offsets) != len(self.gains):
+            raise InputError(f"the channels of {self.tensor!r} do not match their gains and offsets")
 
     @property
     def count(self) -> int:

@@ -28,11 +28,12 @@ from dla_toolkit.runtime.dla_module import (
     NEWEST,
     QUEUED,
     UNCHECKED,
+    BoundTensor,
     PackedBuffers,
     SubmitPolicy,
     release,
 )
-from dla_toolkit.runtime.executor import Executor
+from dla_toolkit.runtime.executor import Executor, PackedReader
 from dla_toolkit.runtime.faults import callback_wait_error
 from dla_toolkit.runtime.frames import arrays_in
 from dla_toolkit.runtime.future import Future, Steps, TaskTimes, Timeline, finishers_by_thread, run_now, waiting_for
@@ -109,6 +110,10 @@ class Context:
         if not (module := self._executor.single_module):
             raise InputError("Packed buffers need a model that is one loadable with no host part. Use submit().")
         return self._taking_a_slot(AT_ONCE, lambda policy: PackedBuffers(module, self, policy.block))
+
+    def read_packed(self, make_reader: Callable[[Sequence[BoundTensor]], PackedReader]) -> None:
+        """For Predictor: from now on, a task from the host gives what a reader makes of the last part's buffers."""
+        self._executor.reader, self._fast_path = make_reader(self._modules[-1].outputs), None
 
     def trace(self, *arrays: SubmitInput) -> dict[str, Array]:
         """Run the model, and give every input and output of every part, by name, whatever their values."""

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import zip_longest
 from time import perf_counter
@@ -37,6 +37,8 @@ from dla_toolkit.runtime.options import RunOptions
 from dla_toolkit.types import Array
 
 Values = dict[str, Array]
+PackedReader = Callable[[Sequence[Array]], object]
+"""Takes what it needs from a task's output buffers, which are valid only while it runs."""
 _TIMEOUT_AFTER_CTRL_C_S = 1.0
 
 
@@ -109,6 +111,7 @@ class Executor:
         }
         self.takes_normalized_pixels = _takes_normalized_pixels(interface)
         self.on_close = ExitStack()
+        self.reader: PackedReader | None = None
         if frames := self._frames:
             image, *others = self.inputs
             takers = [bound.binding for bound in on_dla if bound.binding.name == image.name]
@@ -151,8 +154,10 @@ class Executor:
     def steps(
         self, arrays: Sequence[Any], out: Sequence[Array | None] | None, timeline: Timeline | None, policy: SubmitPolicy
     ) -> Steps:
-        """A job that gives the model's outputs in order."""
+        """A job that gives the model's outputs in order, or as its only one what the `reader` makes of them."""
         values = self._feed(arrays, policy)
+        if self.reader:
+            return ((yield from self._run_parts(values, {}, timeline, policy, self.reader)),)
         views = [as_target(*pair) for pair in zip(self.outputs, out, strict=True)] if out else []
         if out:
             sources = [
@@ -214,8 +219,15 @@ class Executor:
             values[spec.name] = array.copy() if not policy.attended and spec.name in self._read_late else array
         return values
 
-    def _run_parts(self, values: Values, targets: Values, timeline: Timeline | None, policy: SubmitPolicy) -> Steps:
-        """Adds every part's outputs to `values`."""
+    def _run_parts(
+        self,
+        values: Values,
+        targets: Values,
+        timeline: Timeline | None,
+        policy: SubmitPolicy,
+        reader: PackedReader | None = None,
+    ) -> Steps:
+        """Adds every part's outputs to `values`. A `reader` gets the last part's instead, and gives the result."""
         spare: Values = {}
         results: Sequence[Array]
         for module in self.modules[1:]:  # A fault in any part ends them all. The first checks as it starts.
@@ -226,6 +238,9 @@ class Executor:
                 try:
                     task = part.start(tuple(map(values.__getitem__, part.input_names)), policy)
                     yield
+                    if reader and part is self.parts[-1]:
+                        task.wait()
+                        return reader(task.host_outputs)
                     if self._spares and not spare:
                         with suppress(IndexError):  # Another thread may take the last one.
                             spare = self._spares.pop()
@@ -242,6 +257,7 @@ class Executor:
                 if timeline is not None:
                     timeline.append(HostTimes(start, perf_counter()))
             values.update(zip(part.output_names, results, strict=True))
+        return None
 
     def _result(self, name: str, array: Array, given: Array | None, view: Array | None) -> Array:
         if given is None or view is None:

@@ -98,7 +98,7 @@ class HostGuards:
 
 def error_for(name: str, is_given: bool, low: float, high: float, counts: Sequence[int]) -> DlaError:
     """The error for native BadValues."""
-    tally, switch = Tally(*counts), f"If they are meant, give {option('check_values', False)}."
+    tally, switch = Tally(*counts), _how_to_allow()
     kinds = {"NaN": tally.nan, "infinite, or beyond FP16's 65504": tally.minus_infinity + tally.infinite}
     found = ", and ".join(f"{count} value(s) that are {kind}" for kind, count in kinds.items() if count)
     if not found:
@@ -109,8 +109,16 @@ def error_for(name: str, is_given: bool, low: float, high: float, counts: Sequen
         )
     if is_given:
         return InputError(f"Input {name!r} has {found}. Replace or scale them. {switch}")
+    return not_finite_error(name, found)
+
+
+def not_finite_error(name: str, found: str = "values that are NaN or infinite") -> NonFiniteError:
     return NonFiniteError(
         f"Tensor {name!r} came out with {found}, so this frame has no result. If the input is right, the model may "
-        f"overflow FP16: build it again with such inputs as {option('calibration_data')}. {switch}",
+        f"overflow FP16: build it again with such inputs as {option('calibration_data')}. {_how_to_allow()}",
         tensor=name,
     )
+
+
+def _how_to_allow() -> str:
+    return f"If they are meant, give {option('check_values', False)}."

@@ -68,7 +68,9 @@ class HeadDecoder:
         """From float NCHW tensors, the cells over the gate."""
 
         def planes(run: ChannelRun) -> Array:
-            return tensors[run.tensor][image, run.start : run.stop].reshape(run.count, -1)
+            stored = tensors[run.tensor][image, run.start : run.stop].reshape(run.count, -1)
+            gains, offsets = np.array([run.gains, run.offsets], np.float32)[..., None]
+            return stored * gains + offsets if run.gains else stored
 
         numbers, values, start = [], [], 0
         for level in self.head.levels:

@@ -44,15 +44,26 @@ def decode(
 ) -> list[Any]:
     """A result for each picture of the batch: Detections, a Classification or a Segmentation, or else its array."""
     output = np.asarray(outputs[task.outputs[0]])
-    if task.is_detector:
-        prototypes = outputs[task.outputs[1]] if task.kind == "segment" else [None] * len(output)
-        selection = SelectionRule(confidence=confidence, iou=iou, limit=limit, multi_label=multi_label)
-        decoder = TableDecoder(task, selection)
-        return [decoder.from_rows(*each) for each in zip(table_of(task, outputs), prototypes, strict=True)]
+    if not task.is_detector:
+        return decode_plain(task, output)
+    prototypes = outputs[task.outputs[1]] if task.kind == "segment" else [None] * len(output)
+    decoder = TableDecoder(task, SelectionRule(confidence=confidence, iou=iou, limit=limit, multi_label=multi_label))
+    return [decoder.from_rows(*each) for each in zip(table_of(task, outputs), prototypes, strict=True)]
+
+
+def decode_plain(task: TaskSpec, output: Array) -> list[Any]:
+    """The same for a task that is no detector's, from its one output."""
     if task.kind == "classify":
         rows = output.reshape(-1, output.size // len(output) if output.ndim > 1 else output.size).astype(np.float32)
         return [Classification(_probabilities(task, row), task.class_names) for row in rows]
     return [_segmentation(task, each) for each in output] if task.kind == "semantic" else list(output)
+
+
+def select(found: Detections, rule: SelectionRule) -> Detections:
+    """Those that the rule keeps of candidates in any order."""
+    found = found[np.argsort(-found.confidence, kind="stable")[: np.count_nonzero(found.confidence > rule.confidence)]]
+    boxes = found.xyxy if found.xywhr is None else found.xywhr
+    return found[slice(rule.limit) if rule.iou is None else nms(boxes, found.class_id, rule.iou, rule.limit)]
 
 
 def table_of(task: TaskSpec, outputs: Mapping[str, Array]) -> Array:

@@ -13,6 +13,7 @@ from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.preprocess import PRESETS, Preprocess
 from dla_toolkit.loadable.task import TaskKind, TaskSpec, stated_names
 
+IMAGENET_CLASSES = (1000, 1001)
 _STATED_KINDS: dict[str, TaskKind] = {"classify": "classify", "semantic": "semantic", "depth": "dense"}
 
 

@@ -4,6 +4,7 @@
 
 namespace py = pybind11;
 
+void bind_cells(py::module_& module);
 void bind_pack(py::module_& module);
 void bind_resize(py::module_& module);
 void bind_runtime(py::module_& module);
@@ -18,5 +19,6 @@ PYBIND11_MODULE(_native, module) {
   });
   bind_pack(module);
   bind_resize(module);
+  bind_cells(module);
   bind_runtime(module);
 }

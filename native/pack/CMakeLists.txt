@@ -1,4 +1,4 @@
-add_library(dla_pack STATIC fixed_point.cpp pack.cpp scalar.cpp)
+add_library(dla_pack STATIC cells.cpp fixed_point.cpp pack.cpp scalar.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|x86_64)$")
   target_sources(dla_pack PRIVATE tiling.cpp vector.cpp)
   # The loops are vectors already. The compiler's own attempts only add stalls, by merging the loads of a tile's fields.

@@ -12,9 +12,8 @@ from dla_toolkit.compiler.ir.ops import GLOBAL_POOLS, MATRIX_PRODUCTS, PACKING, 
 from dla_toolkit.compiler.ir.query import activations, axis_of, dims, made_by, name_of, static_shape
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.task import DETECTORS, TaskKind, TaskSpec
-from dla_toolkit.tasks.plain import picture_size, plain_task, stated_kind, with_names
+from dla_toolkit.tasks.plain import IMAGENET_CLASSES, picture_size, plain_task, stated_kind, with_names
 
-_IMAGENET_CLASSES = (1000, 1001)
 _POOLS = (*GLOBAL_POOLS, "AveragePool", "ReduceMean")
 
 
@@ -83,7 +82,7 @@ def _vector_kind(last: ir.Value, length: int) -> TaskKind | None:
     if made_by(_behind(last, *PACKING, "Add"), *MATRIX_PRODUCTS, "Conv"):
         return "classify"
     if made_by(last, *_POOLS):  # Features, unless as in SqueezeNet the classifier comes before the pool.
-        return "classify" if length in _IMAGENET_CLASSES else "embed"
+        return "classify" if length in IMAGENET_CLASSES else "embed"
     divisor = node.inputs[1] if (node := made_by(last, "Div")) else None
     is_normalized = divisor and made_by(_behind(divisor, "Expand", "Clip", "Max", "Add"), "ReduceL2", "Sqrt", "Pow")
     return "embed" if is_normalized or made_by(last, "LpNormalization") else None

@@ -1,0 +1,63 @@
+"""The predict command."""
+
+import logging
+from typing import Any
+
+import click
+
+from dla_toolkit._util.text import device_text, plural
+from dla_toolkit.cli.command import Command, print_next
+from dla_toolkit.cli.options import device_options, task_option
+from dla_toolkit.cli.output import output_options, print_result
+
+log = logging.getLogger(__name__)
+
+_CLASSES_SHOWN = 8
+
+
+@click.command(cls=Command)
+@click.argument("loadable")
+@click.argument("source")
+@click.option(
+    "-o", "--output", default="predictions", metavar="DIR", help="Where the results go. [default: predictions]"
+)
+@click.option("--confidence", type=float, default=0.25, help="A detection must score above this. [default: 0.25]")
+@click.option("--iou", type=float, default=0.7, help="NMS removes boxes that overlap by more. [default: 0.7]")
+@click.option("--max-detections", type=int, default=300, metavar="N", help="For each picture. [default: 300]")
+@task_option
+@click.option("--core", "cores", type=int, metavar="N", help="Use only this DLA core. [default: all]")
+@device_options
+@output_options
+def command(loadable: str, source: str, output: str, as_json: bool, **options: Any) -> None:
+    from dla_toolkit import Predictor
+    from dla_toolkit.predict.sources import predict_files
+
+    with Predictor(loadable, **options) as predictor:
+        summary = predict_files(predictor, source, output)
+    task, frames = predictor.task, plural(summary.frames, "frame" if summary.is_video else "picture")
+    assert task is not None
+    total, commonest = summary.found.total(), summary.found.most_common(_CLASSES_SHOWN)
+    counts = ", ".join(f"{name} ({count})" for name, count in commonest) + ", ..." * (
+        len(summary.found) > len(commonest)
+    )
+    if task.is_detector:
+        answer = f"Found {plural(total, 'object')} in {frames}{f': {counts}' if total else ''}"
+    else:
+        answer = f"Predicted on {frames}{f'. The main classes: {counts}' if total else ''}"
+    drawn = str(summary.drawings[0]) if len(summary.drawings) == 1 else plural(len(summary.drawings), "drawing")
+    where = device_text(predictor.device, " and ".join(map(str, predictor.cores)), predictor.mode)
+    written = f"{summary.records} and {drawn}" if summary.drawings else summary.records
+    document = {
+        "task": task.kind,
+        "frames": summary.frames,
+        "found": dict(summary.found.most_common()),
+        "records": str(summary.records),
+        "drawings": list(map(str, summary.drawings)),
+        "device": predictor.device,
+        "cores": predictor.cores,
+        "mode": predictor.mode,
+    }
+    print_result(as_json, document, f"{answer}.\nRan on {where}. Wrote {written}.")
+    if task.is_detector and not total:
+        log.info("If there was something to find, check the preprocessing: %s.", predictor.preprocess)
+    print_next("bench", loadable)

@@ -1,0 +1,1 @@
+"""From frames to results: Predictor, and predicting on files."""

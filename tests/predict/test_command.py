@@ -1,0 +1,98 @@
+"""The predict command."""
+
+import json
+import os
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools import mask as coco_mask
+
+from dla_toolkit import Predictor
+from tests import yolos
+from tests.command import refusal, toolkit, toolkit_json
+
+
+@pytest.fixture(autouse=True)
+def photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("photos/more").mkdir(parents=True)
+    for seed, name in enumerate(["a.png", "more/a.png", "más b.bmp"]):
+        Image.fromarray(yolos.picture(120, 70 + seed, seed)).save(f"photos/{name}")
+
+
+def records(folder="predictions"):
+    return [json.loads(line) for line in Path(folder, "predictions.jsonl").read_bytes().splitlines()]
+
+
+def everything():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def save_video(path, count, size):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("ffv1", 5)
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = *size, "bgr0"
+        for seed in range(count):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(yolos.picture(*size, seed), "rgb24")))
+        container.mux(stream.encode(None))
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+def test_a_folder_gives_a_line_and_a_drawing_for_each_picture(built):
+    summary = toolkit_json("predict", built("v8-segment"), "photos", "--confidence", 0.4)
+    assert summary["drawings"] == ["predictions/a.png", "predictions/more/a.png", "predictions/más b.bmp.png"]
+    with Predictor(built("v8-segment"), confidence=0.4) as predict:
+        for record, drawing in zip(records(), summary["drawings"], strict=True):
+            found, listed = predict(f"photos/{record['source']}"), record["detections"]
+            np.testing.assert_allclose([each["xyxy"] for each in listed], found.xyxy, atol=0.01)
+            masks = coco_mask.decode(coco_mask.frPyObjects([each["mask"] for each in listed], *found.mask.shape[1:]))
+            assert np.array_equal(masks.transpose(2, 0, 1), found.mask)
+            assert (np.asarray(Image.open(drawing)) != np.asarray(Image.open(f"photos/{record['source']}"))).any()
+    assert sum(summary["found"].values()) == sum(len(record["detections"]) for record in records())
+
+
+def test_a_video_keeps_its_frames_and_their_times(built):
+    save_video("clip.mkv", 12, (121, 71))
+    for _ in range(2):
+        assert "in 12 frames" in toolkit("predict", built("v8-pose"), "clip.mkv", "-o", "out").stdout
+    assert [record["time_s"] for record in records("out")] == pytest.approx(np.arange(12) / 5)
+    with Predictor(built("v8-pose")) as predict:
+        expected = predict(yolos.picture(121, 71, 7)).keypoints
+    np.testing.assert_allclose([each["keypoints"] for each in records("out")[7]["detections"]], expected, atol=0.01)
+    with av.open("out/clip.mp4") as drawn:
+        assert [frame.time for frame in drawn.decode(video=0)] == pytest.approx(np.arange(12) / 5)
+    assert "would replace an input" in refusal("predict", built("v8-pose"), "out/clip.mp4", "-o", "out")
+
+
+def test_its_own_drawings_within_the_source_are_replaced_and_not_read(built):
+    for _ in range(2):
+        assert toolkit_json("predict", built("v8-obb"), ".")["frames"] == 3
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "message"),
+    [
+        ("photos", "photos", "would replace an input"),
+        ("photos/a.png", "link", "would replace an input"),
+        ("photos/a.png", "photos/more", "not recognisably"),
+        ("photos/a.png", "mine", "not recognisably"),
+        ("photos", "notes.txt", "not a folder"),
+        ("notes.txt", "out", "not a picture"),
+        ("broken.mp4", "out", "Cannot read the video"),
+        ("nowhere", "out", "does not exist"),
+        ("pipe.mp4", "out", "not a regular file"),
+    ],
+)
+def test_no_file_of_the_users_is_touched(built, source, output, message):
+    Path("link").symlink_to("photos")
+    Path("mine").mkdir()
+    os.mkfifo("pipe.mp4")
+    for name in ("mine/predictions.jsonl", "notes.txt", "broken.mp4"):
+        Path(name).write_text('{"mine": 1}')
+    before = everything()
+    assert message in refusal("predict", built("v8"), source, "-o", output)
+    assert everything() == before
