@@ -135,6 +135,9 @@ def conclude(
         answer = f"Cannot tell: {doubt}. {steps} Check that preprocessing against what it was trained with."
     else:
         verdict, answer = _judge(tally, main, changes, max_drop)
+    if verdict == "unsure" and tally.is_labelled and not tally.has_too_few and kind != "embed":
+        agreement = next(each for each in others if each.metric == AGREEMENT)
+        answer += f" Agreement, which varies less, puts the loss at about {abs(agreement.difference):.1f}."
     if task is None:
         answer += " The model's head is not one that we know, so its outputs were compared as plain tensors."
     figures = tally.samples, others, changes, classes
@@ -168,7 +171,7 @@ def _judge(tally: TaskTally[Any], main: Figure, changes: Changes | None, max_dro
     if changes and _is_shifted(changes):
         before, after = changes.found, changes.found - changes.lost + changes.gained
         return "shifted", (
-            f"Shifted: {figure}, but it finds {after} objects at a confidence of {changes.confidence:g} where the "
+            f"Shifted: {figure}. It finds {after} objects at a confidence of {changes.confidence:g} where the "
             f"float model finds {before}, and its confidences move by {changes.confidence_shift:+.3f}."
         )
     if low >= -max_drop:

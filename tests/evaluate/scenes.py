@@ -11,6 +11,7 @@ from pycocotools.cocoeval import COCOeval
 
 from dla_toolkit.loadable.task import TaskSpec
 from dla_toolkit.tasks.labels.masks import polygon_mask, run_length_mask
+from dla_toolkit.tasks.metrics.detection import Sighting
 from dla_toolkit.tasks.metrics.overlap import Objects
 
 SIZE = WIDTH, HEIGHT = 60, 44
@@ -88,6 +89,10 @@ def objects(rows, picture):
         crowd=np.array([row.get("iscrowd", 0) for row in rows], bool),
         area=np.array([row.get("area", 0) for row in rows]),
     )
+
+
+def sighting(rows, picture):
+    return Sighting(*[objects(rows, picture)] * 2)
 
 
 def document(labels, pictures):

@@ -24,10 +24,10 @@ def table(*objects):
 
 @pytest.mark.parametrize("kind", ["detect", "segment", "pose"])
 def test_a_model_agrees_with_itself_and_not_with_nothing(kind):
-    found = [scenes.objects(scenes.scenes(3)[1], picture) for picture in range(4)]
+    found = [scenes.sighting(scenes.scenes(3)[1], picture) for picture in range(4)]
     same, empty = tally_for(scenes.task(kind)), tally_for(scenes.task(kind))
     same.add(found, found)
-    empty.add(found, [scenes.objects([], 0)] * 4)
+    empty.add(found, [scenes.sighting([], 0)] * 4)
     assert (same.score().other, same.score().interval) == (pytest.approx(100), pytest.approx((0, 0)))
     assert (same.changes().lost, same.changes().gained, same.changes().confidence_shift) == (0, 0, 0)
     assert empty.score().other == 0
@@ -51,6 +51,11 @@ def test_agreement_minds_the_ranking_and_the_confident_as_map_does():
 
     assert loss(0.6, 0.3, 0.05) == pytest.approx(0)
     assert 0.1 < loss(0.9, 0.5, 0) < loss(0.1, 0.5, 0.9) < loss(0, 0.5, 0.1)
+
+
+def test_a_swap_of_near_equal_candidates_costs_next_to_nothing():
+    first, second = (table((0, 0, a), (0.1, 0, b), (2, 0, 0.5)) for a, b in ((0.801, 0.8), (0.8, 0.801)))
+    assert tallied(scenes.task(), first, second).score().loss < 0.1
 
 
 def test_a_classifiers_agreement_is_near_its_loss_of_top_1():

@@ -133,7 +133,7 @@ def test_a_coco_file_scores_as_in_pycocotools(kind, coco_kind):
     write({"c.json": "\ufeff" + json.dumps(dataset)})
     truth = labels_of("c.json", "val/3.png", "val/1.png", "val/unlisted.png", "val/0.png", "val/2.png", task=spec)
     tally = tally_for(spec)
-    tally.add(*([scenes.objects(rows, n) for n in range(4)] for rows in (first, second)), truth)
+    tally.add(*([scenes.sighting(rows, n) for n in range(4)] for rows in (first, second)), truth)
     assert tally.score(0).float == pytest.approx(scenes.by_pycocotools(dataset, first, coco_kind)[0])
 
 

@@ -17,7 +17,8 @@ seeds = st.integers(0, 2**32)
 
 def tallied(kind, labels, first, second, pictures):
     tally = tally_for(scenes.task(kind))
-    tally.add(*([scenes.objects(rows, picture) for picture in pictures] for rows in (first, second, labels)))
+    truth = [scenes.objects(labels, picture) for picture in pictures]
+    tally.add(*([scenes.sighting(rows, picture) for picture in pictures] for rows in (first, second)), truth)
     return tally
 
 

@@ -1,18 +1,19 @@
 """Metrics of detectors, with or without masks, keypoints or angles: mAP, agreement, and what changes in use."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from dla_toolkit.loadable.placement import Placement
+from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.loadable.task import TaskSpec
 from dla_toolkit.tasks import boxes
 from dla_toolkit.tasks.decoding import decode
 from dla_toolkit.tasks.metrics import bootstrap
-from dla_toolkit.tasks.metrics.average_precision import THRESHOLDS, CocoCurves, ExpectedCurve, Judged, judge
+from dla_toolkit.tasks.metrics.average_precision import CocoCurves, ExpectedCurve, Judged, judge
 from dla_toolkit.tasks.metrics.bootstrap import RESAMPLES, ConfidenceInterval, Statistic, ratio
 from dla_toolkit.tasks.metrics.overlap import Objects, OverlapKind, overlaps
 from dla_toolkit.tasks.metrics.tally import FEWEST_SAMPLES, ClassScore, PairedMetric, TaskTally, as_agreement
@@ -25,9 +26,14 @@ GEOMETRY: dict[str, OverlapKind] = {"detect": "box", "segment": "mask", "pose": 
 _METRIC: dict[OverlapKind, str] = {"box": "mAP", "mask": "mask mAP", "keypoints": "pose mAP", "corners": "oriented mAP"}
 _MOST_OF_A_CLASS = {"keypoints": 20}  # In one picture. Otherwise COCO counts 100.
 _LEAST_FOR_MAP = 0.001
+_MOST_CANDIDATES: dict[OverlapKind, int] = {"box": 500, "corners": 200, "mask": 200, "keypoints": 200}
+_LEAST_COMPARED = 0.02
+# Fewer are believed than are compared, so that one that wavers about these limits is still there.
 _LEAST_BELIEVED = 0.05
-_LEAST_COMPARED = 0.02  # Lower, so that a detection that wavers about the limit above is still there.
-_USUAL_MAP = 40
+_BELIEVED_SHARE = 0.6
+# These two are fitted to the mAP that YOLOv5n and YOLOX-nano lose to INT8, noisy weights and moved boxes.
+_COST_OF_ERROR = 2
+_USUAL_MAP = 30
 _SAME_OBJECT = 0.5
 _VISIBLE = 0.5
 
@@ -82,11 +88,19 @@ class _Fates(NamedTuple):
     shift: Array
 
 
-class DetectionTally(TaskTally[Objects]):
+class Sighting(NamedTuple):
+    """What a detector gave for one picture: its detections, and its best candidates before NMS."""
+
+    found: Objects
+    candidates: Objects
+
+
+class DetectionTally(TaskTally[Sighting]):
     """Labels are `Objects`, and are scored as COCO does, by boxes and by whatever else both sides have.
 
-    Agreement rests on expected AP. Each detection of the float model is taken to be a real object with the chance that
-    its confidence states, so that, as with labels, a doubtful one matters little and only the ranking counts.
+    Agreement rests on expected AP. Each candidate of the float model is taken to be a hit with the chance that its
+    confidence states, so that, as with labels, a doubtful one matters little and only the ranking counts. After NMS,
+    every swap of two near-equal candidates would count as a loss, which labels show that it is not.
     """
 
     def __init__(self, task: TaskSpec, *, confidence: float = WORKING_CONFIDENCE) -> None:
@@ -98,40 +112,51 @@ class DetectionTally(TaskTally[Objects]):
         self._fates: list[_Fates] = []
         self._judged: dict[OverlapKind, list[tuple[Judged, Judged, Array]]] = {}
 
-    def read(self, outputs: Feeds, placements: Sequence[Placement] | None = None) -> list[Objects]:
-        least = min(_LEAST_FOR_MAP, self._least) if placements else self._least
-        results = decode(self._task, outputs, confidence=least, multi_label=True)
+    def read(self, outputs: Feeds, placements: Sequence[Placement] | None = None) -> list[Sighting]:
+        detect = partial(decode, self._task, outputs, multi_label=True)
+        candidates = detect(confidence=self._least, iou=1.0, limit=_MOST_CANDIDATES[self._geometry])
+        if self._geometry == "mask":  # At half the size they are still finer than the prototypes.
+            width, height = self._task.input_size
+            half = Placement.of(Preprocess(), (-(-width // 2), -(-height // 2)), (width, height))
+            candidates = [each.in_frame(half) for each in candidates]
         if placements:
-            results = [found.in_frame(at) for found, at in zip(results, placements, strict=False)]
-        return list(map(_as_objects, results))
+            results = zip(detect(confidence=min(_LEAST_FOR_MAP, self._least)), placements, strict=False)
+            found = [each.in_frame(placement) for each, placement in results]
+        else:
+            found = [replace(each, masks=None) for each in detect(confidence=self._least)]
+        return [Sighting(*map(_as_objects, pair)) for pair in zip(found, candidates, strict=False)]
 
-    def _add(self, of_float: Objects, of_other: Objects, label: Objects | None) -> float:
+    def _add(self, of_float: Sighting, of_other: Sighting, label: Objects | None) -> float:
+        first, second = of_float.found, of_other.found
         if label is not None:
             has_shapes = {"mask": label.masks, "keypoints": label.keypoints, "corners": label.corners}
             own: list[OverlapKind] = [self._geometry] if has_shapes.get(self._geometry) is not None else []
             for geometry in own if own == ["corners"] else [*own, "box"]:
-                self._judged.setdefault(geometry, []).append(_against_labels(of_float, of_other, label, geometry))
-        first, second = self._compared(of_float), self._compared(of_other)
-        shapes = overlaps(second, first, self._geometry)
-        # An empty mask overlaps nothing, not even its twin.
-        if first.masks is not None and second.masks is not None:
+                self._judged.setdefault(geometry, []).append(_against_labels(first, second, label, geometry))
+        self._fates.append(fates := self._follow(self._compared(first), self._compared(second)))
+        self._believe(self._compared(of_float.candidates), self._compared(of_other.candidates))
+        # A detection that only wavers about the threshold is of less interest than one that is gone.
+        sunk = np.where(fates.paired, np.abs(fates.shift), self._confidence * fates.lost)
+        return float(sunk.sum() + self._confidence * (fates.lost.sum() + fates.gained.sum()) / 2)
+
+    def _believe(self, first: Objects, second: Objects) -> None:
+        overlap = overlaps(second, first, self._geometry)
+        if first.masks is not None and second.masks is not None:  # An empty mask overlaps nothing, not even its twin.
             empty = np.outer([not m.pixels.any() for m in second.masks], [not m.pixels.any() for m in first.masks])
-            shapes = np.where(empty, overlaps(second, first, "box"), shapes)
+            overlap = np.where(empty, overlaps(second, first, "box"), overlap)
         belief = np.where(first.confidence >= min(_LEAST_BELIEVED, self._confidence), first.confidence, 0.0)
-        chance = _assigned(belief * _quality(shapes))[1]
+        belief[int(_BELIEVED_SHARE * _MOST_CANDIDATES[self._geometry]) :] = 0
         self._chances[0].append((first.confidence, belief))
-        self._chances[1].append((second.confidence, chance))
-        self._fates.append(fates := self._follow(first, second))
-        return float(fates.lost.sum() + fates.gained.sum() + np.square(belief).sum() - np.square(chance).sum())
+        self._chances[1].append((second.confidence, _assigned(belief * _quality(overlap, self._geometry))[1]))
 
     def _compared(self, found: Objects) -> Objects:
         """A box in a letterbox's padding is clipped to nothing, and would not overlap even its twin."""
         has_area = (found.xyxy[:, 2:] > found.xyxy[:, :2]).all(axis=1)
         return found.take(np.flatnonzero(has_area & (found.confidence >= self._least)))
 
-    def lost_and_gained(self, of_float: Objects, of_other: Objects) -> tuple[Array, Array]:
+    def lost_and_gained(self, of_float: Sighting, of_other: Sighting) -> tuple[Array, Array]:
         """The boxes that only the float model has at the working threshold, and those that only the other has."""
-        first, second = self._compared(of_float), self._compared(of_other)
+        first, second = self._compared(of_float.found), self._compared(of_other.found)
         before, _, lost, gained = self._pair(first, second)
         return first.xyxy[before[lost]], second.xyxy[gained]
 
@@ -226,16 +251,13 @@ def _as_objects(found: Detections) -> Objects:
     return Objects(found.xyxy, found.class_id.astype(np.int32), found.confidence, masks, keypoints, corners)
 
 
-def _quality(overlap: Array) -> Array:
-    """The share of a detection's hits, over COCO's thresholds, that is left to one that overlaps it so much.
+def _quality(overlap: Array, geometry: OverlapKind) -> Array:
+    """The share of a candidate's hits that is left to one that overlaps it so much.
 
-    The float model's own error in IoU is taken as even from 0 to a half. The two errors add as independent ones do.
+    An error adds to the float model's own as independent ones do, so its cost goes by its square. OKS has that already.
     """
-    allowed, quality = 1 - THRESHOLDS, np.zeros(overlap.shape)
-    near = overlap > THRESHOLDS[0]
-    left = np.sqrt(np.maximum(allowed**2 - np.square(1 - overlap[near])[:, None], 0))
-    quality[near] = left.sum(axis=1) / allowed.sum()
-    return quality
+    squared = 1 - overlap if geometry == "keypoints" else np.square(1 - overlap)
+    return np.where(overlap >= _SAME_OBJECT, 1 - _COST_OF_ERROR * squared, 0)
 
 
 def _assigned(worth: Array) -> tuple[Array, Array]:
