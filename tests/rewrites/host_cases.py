@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from dla_toolkit.compiler.ir.query import dims
-from dla_toolkit.compiler.rewrites.host import decoding, upsampling
+from dla_toolkit.compiler.rewrites.host import attention, decoding, upsampling
 from tests.rewrites import cases
 
 HOST_CASES: dict[str, cases.Case] = {}
@@ -71,3 +71,16 @@ def label_map(net, pick):
     y, axis = _enlarged(net, pick, ("linear", "cubic", "nearest")), pick(3, 1)
     y = net.Transpose(y, perm=cases.TO_NHWC) if axis == 3 else y
     return net.ArgMax(net.Softmax(y, axis=axis) if pick(True, False) else y, axis=axis, keepdims=pick(0, 1))
+
+
+@case(attention.tile_attention)
+def self_attention(net, pick):
+    heads, rows, columns = pick(((1, 2), 9, 9), ((3,), 300, 310), ((), 601, 900), ((2, 1), 5, 1))
+    queries, keys = net.input(*heads, rows, 4), net.input(*heads, 4, columns)
+    scores = net.MatMul(queries, keys)
+    scores = pick(lambda: net.Mul(0.5, scores), lambda: net.Div(scores, 3.0), lambda: scores)()
+    scores = net.Add(scores, net.weights(*dims(scores))) if pick(False, True) else scores
+    shares, last = net.Softmax(scores, axis=pick(-1, -1, -2)), len(heads)
+    if pick(True, False):
+        return net.MatMul(net.input(*heads, 6, columns), net.Transpose(shares, perm=[*range(last), last + 1, last]))
+    return net.MatMul(shares, net.input(*heads, columns, 6))

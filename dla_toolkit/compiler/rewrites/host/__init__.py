@@ -4,10 +4,11 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.rewrites.dla import shuffles
 from dla_toolkit.compiler.rewrites.driver import Rewrite, Rewriter, Rewritten
-from dla_toolkit.compiler.rewrites.host import decoding, upsampling
+from dla_toolkit.compiler.rewrites.host import attention, decoding, upsampling
 
 PASSES: tuple[tuple[Rewrite, ...], ...] = (
     (shuffles.merge_shuffles, decoding.slice_from_parts),
+    (attention.tile_attention,),
     (decoding.fuse_dfl, upsampling.skip_softmax, decoding.argmax_before_transpose, upsampling.argmax_of_resize),
     (upsampling.resize_by_products, decoding.postpone_transpose, shuffles.merge_shuffles),
 )
