@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from benchmarks.timing import duration, side_by_side, table
 from benchmarks.zoo import zoo_file
+from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.frontend import load_model
 from dla_toolkit.compiler.ir import query
 from dla_toolkit.compiler.ir.ops import CONVOLUTIONS
@@ -14,6 +15,7 @@ from dla_toolkit.compiler.ir.serialization import serialize
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.partition.subgraphs import cut
 from dla_toolkit.compiler.rewrites.host import rewrite_for_host
+from dla_toolkit.loadable.layout import Precision
 from dla_toolkit.onnx_session import open_session
 from tests.tiny import Tiny, random_feeds
 
@@ -47,6 +49,20 @@ def products_alone(model: ir.Model) -> ir.Model:
     return model
 
 
+def on_dla_ms(heads: int, tokens: int, precision: Precision) -> float:
+    """DLA can multiply two tensors only element by element: both are enlarged, and a convolution sums the products."""
+    net = Tiny()
+
+    def product(left: ir.Value, right: ir.Value) -> ir.Value:
+        shape = np.broadcast_shapes(query.dims(left), query.dims(right))
+        enlarged = (net.Resize(each, None, np.divide(shape, query.dims(each))) for each in (left, right))
+        return net.conv(net.Mul(*enlarged), 1)
+
+    scores = product(net.input(heads, 32, 1, tokens), net.input(heads, 32, tokens, 1))
+    shares = net.Softmax(net.Reshape(scores, [heads, tokens, 1, tokens]), axis=1)
+    return cost.layers(list(net.model(product(shares, net.input(heads, tokens, 64, 1))).graph), precision)
+
+
 def row(name: str, model: ir.Model) -> list[str]:
     feeds, ours = random_feeds(model), model.clone()
     rewrite_for_host(ours)
@@ -71,10 +87,14 @@ def report() -> str:
         row("The same block with 4 heads", like_yolo(4, 400)),
         row("The same block at 1280x1280", like_yolo(2, 1600)),
     ]
+    host_ms, dla_ms = cost.host(like_yolo(2, 400).graph), on_dla_ms(2, 400, "int8")
     return f"""## Attention on the host
 
 One attention block in ONNX Runtime on one thread, as exported and as rewritten. Each time is the least of 25 turns. The
-target is a share of at most {TARGET}. The two matrix products alone take more than that, so no exact form reaches it.
+target is a share of at most {TARGET}. No exact form can take less than its two matrix products alone.
 
 {table(["Model", "As exported", "Ours", "Share", "Products alone", "Met"], rows)}
+
+By the cost model, one block at 640x640 takes {host_ms:.1f} ms on one of Orin's CPU cores. On DLA, as elementwise
+products in INT8, it would take {dla_ms:.0f} ms. So it stays on the host, though it is 1% of these models' work.
 """

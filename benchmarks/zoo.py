@@ -31,7 +31,10 @@ CLASSIFIERS = (
     "shufflenet_v2_x1_0",
     "squeezenet1_1",
 )
+WITH_GELU = ("fasternet_t0",)
 WITH_HOST_TAIL = ("fcn_resnet50", "lraspp_mobilenet_v3_large", "yolov5n", "yolov8n", "yolo11n")
+BY_ULTRALYTICS = ("yolo26n", "yolov8n-seg", "yolov8n-pose")
+"""Exported by `YOLO.export` itself. They need the host too."""
 
 
 @dataclass
@@ -56,15 +59,14 @@ def measure(path: Path, *, allow_host: bool) -> Result:
     (feeds,) = example_inputs(plan.interface, 1, seed=1)
     with Context(job.loadable, device="virtual") as context:
         actual = context.submit(feeds)
-    (expected,) = OrtSession(original_model(path, options))(feeds).values()
+    expected = OrtSession(original_model(path, options))(feeds).values()
+    fp16_db = min(map(sqnr_db, expected, actual if len(expected) > 1 else [actual]))
     loadables = len(plan.dla_graphs)
-    return Result(
-        loadables, len(plan.parts) - loadables, job.records.fit, job.records.equivalence, sqnr_db(expected, actual)
-    )
+    return Result(loadables, len(plan.parts) - loadables, job.records.fit, job.records.equivalence, fp16_db)
 
 
 def _row(name: str) -> tuple[object, ...]:
-    result = measure(zoo_file(name), allow_host=name in WITH_HOST_TAIL)
+    result = measure(zoo_file(name), allow_host=name in WITH_HOST_TAIL + BY_ULTRALYTICS)
     fit, float32_db = result.fit, result.proof.outputs_db
     return (
         name,
@@ -99,6 +101,8 @@ def report() -> str:
         "synthetic input: of the prepared model, and of `Context.submit` on the virtual DLA. Only ResNet-18 and "
         "ResNet-50 are trained.\n\n"
         "Targets: each classifier is one loadable with no host part; each other model has a host tail, one loadable "
-        "(YOLO11n two) and 98% of its multiply-accumulates (MACs) on DLA; under 10% added MACs; 80 dB in float32, or "
-        "float32's own noise where that is more.\n\n" + table(header, map(_row, CLASSIFIERS + WITH_HOST_TAIL))
+        "(and one for each attention) and 98% of its multiply-accumulates (MACs) on DLA; "
+        "under 10% added MACs; 80 dB in float32, or "
+        "float32's own noise where that is more.\n\n"
+        + table(header, map(_row, CLASSIFIERS + WITH_GELU + WITH_HOST_TAIL + BY_ULTRALYTICS))
     )

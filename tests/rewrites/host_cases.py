@@ -75,7 +75,7 @@ def label_map(net, pick):
 
 @case(attention.tile_attention)
 def self_attention(net, pick):
-    heads, rows, columns = pick(((1, 2), 9, 9), ((3,), 300, 310), ((), 601, 900), ((2, 1), 5, 1))
+    heads, rows, columns = pick(((1, 2), 9, 9), ((3,), 420, 430), ((), 601, 900), ((2, 1), 5, 1))
     queries, keys = net.input(*heads, rows, 4), net.input(*heads, 4, columns)
     scores = net.MatMul(queries, keys)
     scores = pick(lambda: net.Mul(0.5, scores), lambda: net.Div(scores, 3.0), lambda: scores)()

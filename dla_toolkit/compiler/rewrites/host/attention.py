@@ -17,8 +17,8 @@ from dla_toolkit.compiler.ir.query import dims, operand
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, rewrite
 from dla_toolkit.types import Array
 
-_TILE_SCORES = 1 << 18
-"""1 MiB, half of the cache that four of Orin's cores share."""
+_TILE_SCORES = 1 << 19
+"""2 MiB, the cache that four of Orin's cores share."""
 _LEAST_ROWS = 192
 """K and V are packed anew for each tile, which must be worth that."""
 _MOST_TILES = 64
