@@ -69,7 +69,7 @@ fitting_options = section(
     flag("--sparse", "Use 2:4 sparsity where the weights have it."),
     flag("--average-by-conv", "Average with convolutions, should TensorRT refuse an AveragePool."),
     click.option("--speedups/--no-speedups", default=None, help="Rewrite layers for time too, or only to fit."),
-    flag("--exact", "Approximate no activation: leave GELU, Mish and their kin to the host."),
+    flag("--exact", "Approximate nothing: leave GELU, Mish, their kin and norms to the host."),
     flag("--no-check", "Let TensorRT judge layers that our rules refuse."),
     flag("--accept-loss", "Write the build although its simulation is broken."),
     flag("--store-examples", "Keep some calibration samples beside the output, for verify."),

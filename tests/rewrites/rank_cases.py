@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dla_toolkit.compiler.ir.query import dims
-from dla_toolkit.compiler.rewrites.dla import convolutions
+from dla_toolkit.compiler.ir.query import dims, mark_for_dla
+from dla_toolkit.compiler.rewrites.dla import convolutions, norms
 from dla_toolkit.compiler.rewrites.dla.ranks import picks, rows, space_to_batch, volumes, wide
 from tests.rewrites.cases import TO_NCHW, TO_NHWC, case
 
@@ -186,3 +186,17 @@ def wide_transposed_convolution(net, pick):
     x = net.input(pick(1, 2), 2, pick(3, 1), pick(2, 1))
     weights, bias = net.weights(2, 2 // groups, *kernel), net.weights(2)
     return net.ConvTranspose(x, weights, bias, strides=strides, group=groups, pads=[pad] * 4)
+
+
+@case(norms.layer_norm, norms.instance_norm)
+def normalizations(net, pick):
+    def marked(y):
+        mark_for_dla(y.producer())
+        return y
+
+    x = net.conv(net.input(pick(1, 2), 3, pick(5, 11), 4), 8)
+    y = net.Reshape(x, [0, pick(2, 1, 8), -1]) if pick(True, False) else x
+    y = marked(net.InstanceNormalization(y, net.weights(dims(y)[1]), net.weights(dims(y)[1]), epsilon=pick(1e-5, 1e-3)))
+    y = net.Transpose(net.conv(net.Reshape(y, dims(x)), 6), perm=TO_NHWC)
+    y = marked(net.LayerNormalization(y, net.weights(6), pick(net.weights(6), None), epsilon=pick(1e-6, 1e-5)))
+    return net.MatMul(y, net.weights(6, 2))

@@ -17,6 +17,8 @@ WINDOWED = (*CONVOLUTIONS, *WINDOW_POOLS, "LpPool")
 """They have a kernel, strides and pads."""
 NCHW_ONLY = (*CONVOLUTIONS, *WINDOW_POOLS, *GLOBAL_POOLS, "BatchNormalization", "LRN", "SpaceToDepth", "DepthToSpace")
 """They take the second axis for the channels, and the rest for the image."""
+NORMS = ("LayerNormalization", "InstanceNormalization")
+"""They normalize by the statistics of their own input."""
 REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
 SHRINKING = (*WINDOW_POOLS, *GLOBAL_POOLS, "ReduceMean", "ReduceMax")
 """They summarize a feature map in fewer values."""

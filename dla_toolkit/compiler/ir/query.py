@@ -22,6 +22,7 @@ _LARGE = 1 << 18
 _WORTH_COLLECTING = 1 << 24
 _WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8)
 _ORIGINS = "dla_toolkit.origins"
+_FOR_DLA = "dla_toolkit.for_dla"
 
 
 def is_constant(value: ir.Value | None) -> bool:
@@ -260,6 +261,15 @@ def origins(node: ir.Node) -> tuple[str, ...]:
 
 def set_origins(node: ir.Node, names: Iterable[str]) -> None:
     node.meta[_ORIGINS] = tuple(dict.fromkeys(names))
+
+
+def mark_for_dla(norm: ir.Node) -> None:
+    norm.meta[_FOR_DLA] = True
+
+
+def is_for_dla(norm: ir.Node) -> bool:
+    """Whether the frontend has chosen to have this normalization rewritten, and not left to the host."""
+    return _FOR_DLA in norm.meta
 
 
 def is_discontinuous(node: ir.Node) -> bool:

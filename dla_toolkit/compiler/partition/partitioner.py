@@ -17,7 +17,16 @@ from dla_toolkit._util.text import names_text
 from dla_toolkit.compiler.frontend import Loaded
 from dla_toolkit.compiler.ir.intervals import result_interval
 from dla_toolkit.compiler.ir.ops import PACKING, TRAINED, UNIT_RANGE
-from dla_toolkit.compiler.ir.query import activations, bodies, constant, name_of, origins, static_shape, total_macs
+from dla_toolkit.compiler.ir.query import (
+    activations,
+    bodies,
+    constant,
+    is_for_dla,
+    name_of,
+    origins,
+    static_shape,
+    total_macs,
+)
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.partition.bindings import Boundary
 from dla_toolkit.compiler.partition.fp16_range import HostLayers, beyond_fp16
@@ -208,15 +217,18 @@ class Partitioner:
         return CandidateSubgraph(nodes, boundary, rewritten, target, *worded)
 
     def _guard_ranges(self, nodes: Nodes, graph: ir.Graph) -> tuple[Target, list[Finding]]:
-        """In INT8, a last Concat of unlike ranges stays in FP16, unless the user wants INT8 outputs."""
-        concats = _unlike_concats(nodes) if self._target.precision == "int8" else {}
-        asked = self._options.io_format("output")
+        """In INT8, a last Concat of unlike ranges stays in FP16, unless the user wants INT8 outputs. So does a norm."""
+        is_int8, asked = self._target.precision == "int8", self._options.io_format("output")
+        concats, refusals = _unlike_concats(nodes) if is_int8 else {}, []
+        pinned = set(filter(is_for_dla, nodes))
         if asked and asked.precision == "int8":
             found = {node: f"one input may be {ratio:.0f} times as large as another" for node, ratio in concats.items()}
-            return self._target, [limits.INT8_RANGES.finding(node, text) for node, text in found.items()]
-        names = {origins(node)[0] for node in _decoding_around(list(concats), nodes)} if concats else set()
+            refusals = [limits.INT8_RANGES.finding(node, text) for node, text in found.items()]
+        elif concats:
+            pinned |= _decoding_around(list(concats), nodes)
+        names = {origins(node)[0] for node in pinned} if is_int8 else set()
         layers = frozenset(name_of(node) for node in graph if origins(node)[0] in names)
-        return Target(self._target.jetpack, dataclasses.replace(self._target.policy, fp16_layers=layers)), []
+        return Target(self._target.jetpack, dataclasses.replace(self._target.policy, fp16_layers=layers)), refusals
 
     def _in_users_words(self, finding: Finding, rewritten: Rewritten | None = None) -> Finding:
         reason = rewritten.declined.get(finding.node) if rewritten else None
