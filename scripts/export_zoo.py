@@ -1,6 +1,7 @@
 """Exports public CNN architectures to ONNX the way their users do. `make zoo` installs what it needs and runs it.
 
     export_zoo.py OUT_DIR [NAME...]        # all of MODELS, or those whose name starts with a NAME
+    export_zoo.py OUT_DIR MODEL...         # any others
 
 A model is SOURCE:NAME:SIZE:EXPORTER. Sources: tv (torchvision), timm, hub (timm with trained weights), yolo
 (ultralytics). Exporters: legacy (TorchScript, opset 13), dynamo, export (`YOLO.export` with its defaults, which writes
@@ -121,6 +122,7 @@ def export(spec: str, out: Path) -> Path:
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     out.mkdir(parents=True, exist_ok=True)
-    for spec in MODELS:
-        if spec.split(":")[1].startswith(tuple(sys.argv[2:] or [""])):
-            print(export(spec, out), flush=True)
+    asked = tuple(sys.argv[2:] or [""])
+    listed = [spec for spec in MODELS if spec.split(":")[1].startswith(asked)]
+    for spec in listed + [name for name in asked if ":" in name]:
+        print(export(spec, out), flush=True)

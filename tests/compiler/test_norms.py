@@ -54,6 +54,15 @@ def test_many_norms_are_one_loadable_and_a_few_are_the_hosts(norm):
     assert dla_toolkit.check(network(norm), exact=True).needs_host
 
 
+@pytest.mark.parametrize("norm", [group, instance])
+def test_so_are_many_norms_of_a_volume(norm):
+    net = Tiny()
+    x = net.input(1, 8, 2, 4, 4)
+    for _ in range(MANY):
+        x = net.Add(x, norm(net, net.conv(x, 8)))
+    assert parts_of(fit_and_compare(ir.to_proto(net.model(x)))) == "D"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("norm", "channels"), [(layer, 16), (layer, 1024), (group, 32), (instance, 8)])
 def test_any_magnitude_that_fp16_holds_is_normalized(norm, channels):

@@ -130,6 +130,17 @@ def volume_decoder(net, pick):
     return net.Softmax(net.conv(net.Concat(second, first, axis=2), 3), axis=1)
 
 
+@case(volumes.channels_first, volumes.cancel_transposes)
+def volume_with_channels_last(net, pick):
+    def conv(x, channels):
+        y = net.conv(net.Transpose(x, perm=[0, 4, 1, 2, 3]), channels, 3, pads=[1] * 6)
+        return net.Add(net.Transpose(y, perm=[0, 2, 3, 4, 1]), net.weights(channels))
+
+    y = net.Relu(conv(net.input(pick(1, 2), pick(3, 1), 4, 5, 3), 4))
+    y = net.Add(y, conv(y, 4)) if pick(True, False) else net.Concat(y, conv(y, 2), axis=-1)
+    return net.MatMul(net.ReduceMean(conv(y, 4), axes=[1, 2, 3], keepdims=0), net.weights(4, 2))
+
+
 @case(rows.regroup)
 def pillars(net, pick):
     count = pick(4100, 8200, 9000, 300)

@@ -24,10 +24,9 @@ from dla_toolkit.compiler.ir.query import (
     set_origins,
     static_shape,
 )
-from dla_toolkit.compiler.rules import limits
 from dla_toolkit.types import Shape
 
-_FEWEST = limits.LOADABLES.high // 2
+_FEWEST = 8
 """With so many on the host, two such models would no longer fit one core."""
 _AROUND_LAST_AXIS = {3: (0, 2, 1), 4: (0, 2, 3, 1)}
 

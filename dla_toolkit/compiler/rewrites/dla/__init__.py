@@ -152,6 +152,7 @@ def rewrite_for_parser(model: ir.Model) -> list[str]:
 
 
 def apply_passes(rewriter: Rewriter, *, average_by_conv: bool = False) -> Rewriter:
+    rewriter.sweep([volumes.channels_first, volumes.cancel_transposes])
     rewriter.sweep([volumes.frame_by_frame(rewriter.graph)])
     rewriter.sweep([volumes.join_frames])
     rewriter.sweep(ANY_RANK)

@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.ops import RESHAPES
-from dla_toolkit.compiler.ir.query import attribute, axis_of, dims, is_for_dla, operand
+from dla_toolkit.compiler.ir.query import attribute, axis_of, dims, is_for_dla, operand, size
 from dla_toolkit.compiler.rewrites.builders import SPATIAL_AXES, has_fixed_parameters, is_image, parameter
 from dla_toolkit.compiler.rewrites.dla.layout import CHANNELS_FIRST, CHANNELS_LAST, from_nchw, to_nchw
 from dla_toolkit.compiler.rewrites.dla.shuffles import shuffle_behind
@@ -69,12 +69,13 @@ def layer_norm(rewriter: Rewriter, node: ir.Node) -> Replacement:
 def instance_norm(rewriter: Rewriter, node: ir.Node) -> Replacement:
     """Also PyTorch's group normalization, which reshapes an image so that each group is one channel."""
     x = operand(node)
-    if not is_for_dla(node) or not has_fixed_parameters(node) or len(dims(x)) not in (3, 4):
+    if not is_for_dla(node) or not has_fixed_parameters(node) or len(dims(x)) not in (3, 4, 5):
         return None
     batch, groups = dims(x)[:2]
     image = operand(shuffle) if (shuffle := shuffle_behind(x, RESHAPES)) else x
     if not is_image(image) or dims(image)[0] != batch or dims(image)[1] % groups:
-        image = to_nchw(rewriter, x, CHANNELS_FIRST[len(dims(x))])
+        height, width = (1, *dims(x)[2:])[-2:]
+        image = rewriter.reshape(x, (batch, size(x) // (batch * height * width), height, width))
     gain, shift = (parameter(node, index).repeat(dims(image)[1] // groups) for index in (1, 2))
     y = rewriter.scale_shift(_normalized(rewriter, node, image, groups, over_pixels=True), gain, shift)
     return rewriter.reshape(y, dims(x))

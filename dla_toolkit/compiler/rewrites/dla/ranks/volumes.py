@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir import ops, query
+from dla_toolkit.compiler.ir.editor import permutation
 from dla_toolkit.compiler.ir.query import attribute, axis_of, constant, dims, operand, optional_input
 from dla_toolkit.compiler.rewrites.builders import (
     AxisWindow,
@@ -26,17 +27,19 @@ from dla_toolkit.compiler.rewrites.builders import (
 from dla_toolkit.compiler.rewrites.dla.channels import gather
 from dla_toolkit.compiler.rewrites.dla.pools import ACROSS_TENSORS, GLOBAL_REDUCTIONS, reduce_over, reduced_axes
 from dla_toolkit.compiler.rewrites.dla.resize import interpolation_matrix, resizes_image
+from dla_toolkit.compiler.rewrites.dla.shuffles import merge_shuffles
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewrite, Rewriter, is_plain, require, rewrite
 from dla_toolkit.compiler.rules import limits
 from dla_toolkit.types import Shape
 
 _DEPTH = 2
+_TO_NDHWC = (0, 2, 3, 4, 1)
 _MOST_FRAMES = 128
 _IS_STACK = "dla_toolkit.is_stack"
 _REMEDY = "compute it frame by frame, in two dimensions"
 _ANCHORS = (*ops.CONVOLUTIONS, *ops.WINDOW_POOLS, *ops.GLOBAL_POOLS, "BatchNormalization")
 """They say which axis is the depth. Other tensors of rank 5, as in a detector's head, are no volumes."""
-_ALIKE = (*ops.POINTWISE, "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu", "Mish", "Exp", "BatchNormalization")
+_ALIKE = (*ops.POINTWISE, "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu", "Mish", "Exp")
 
 Frames = list[ir.Value]
 
@@ -81,6 +84,30 @@ class _Frames:
         if x not in self._taken or any(frame.graph is None or not frame.uses() for frame in self._taken[x]):
             self._taken[x] = _take_apart(rewriter, x, shape)
         return self._taken[x]
+
+
+@rewrite("compute it on the volume with its channels first", *_ALIKE, *ops.ARITHMETIC, *ops.REDUCTIONS, "Concat")
+def channels_first(rewriter: Rewriter, node: ir.Node) -> Replacement:
+    """Of a layer that TensorFlow leaves on NDHWC. The transposes of neighbours then cancel."""
+    computed = query.activations(node)
+    transposes = [query.made_by(value, "Transpose") for value in computed]
+    if not all(each and is_plain(each) and permutation(each) == _TO_NDHWC for each in transposes):
+        return None
+    volumes = {value: operand(each) for value, each in zip(computed, transposes, strict=True) if each}
+    if node.op_type in (*ops.ARITHMETIC, "Concat"):
+        for value in filter(None, node.inputs):
+            if (numbers := constant(value)) is not None:
+                numbers = numbers.reshape((1,) * (5 - numbers.ndim) + numbers.shape)
+                volumes[value] = rewriter.constant(np.moveaxis(numbers, -1, 1), f"{value.name}_ncdhw")
+        axis = _TO_NDHWC[axis_of(node)] if node.op_type == "Concat" else None
+        y = rewriter.copy_of(node, *(volumes[value] for value in filter(None, node.inputs)), axis=axis)
+    elif not has_fixed_parameters(node):
+        return None
+    elif node.op_type in ops.REDUCTIONS:
+        y = reduce_over(rewriter, node.op_type, volumes[operand(node)], [_TO_NDHWC[a] for a in reduced_axes(node)])
+    else:
+        y = rewriter.copy_of(node, volumes[operand(node)])
+    return rewriter.reshape(rewriter.transpose(y, _TO_NDHWC), dims(node.outputs[0]))
 
 
 def frame_by_frame(graph: ir.Graph) -> Rewrite:
@@ -129,6 +156,11 @@ def _stack(rewriter: Rewriter, frames: Frames) -> ir.Value:
 
 def _frames_in(stack: ir.Node) -> Frames:
     return [operand(reshape) for part in stack.inputs if part and (reshape := part.producer())]
+
+
+@rewrite("cancel it against the transpose before it", "Transpose")
+def cancel_transposes(rewriter: Rewriter, node: ir.Node) -> Replacement:
+    return merge_shuffles.apply(rewriter, node) if len(dims(node.outputs[0])) == 5 else None
 
 
 @rewrite(_REMEDY, "Concat")
@@ -264,7 +296,7 @@ def _resize(rewriter: Rewriter, node: ir.Node, frames: Frames) -> Frames:
 
 
 _LOWERINGS: dict[str, Callable[[Rewriter, ir.Node, Frames], Frames]] = {
-    **dict.fromkeys(_ALIKE, _alike),
+    **dict.fromkeys((*_ALIKE, "BatchNormalization"), _alike),
     **dict.fromkeys(ops.CONVOLUTIONS, _convolve),
     **dict.fromkeys(ops.WINDOW_POOLS, _pool),
     **dict.fromkeys((*ops.REDUCTIONS, *ops.GLOBAL_POOLS), _reduce),
