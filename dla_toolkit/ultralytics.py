@@ -4,6 +4,7 @@ Ultralytics has no public way to add a backend, so this leans on three private n
 """
 
 import ast
+import functools
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ import numpy as np
 from dla_toolkit._util import files
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text, shape_text
+from dla_toolkit.data.frame import Frame
 from dla_toolkit.errors import InputError, MachineError
 from dla_toolkit.loadable.bundle import FOLDER_MANIFEST, Loadable, manifest_path
 from dla_toolkit.loadable.manifest import Interface
@@ -45,6 +47,7 @@ def _moved(name: str | None) -> _UnusableError:
 
 try:
     from ultralytics.engine.model import Model
+    from ultralytics.engine.predictor import BasePredictor
     from ultralytics.nn.autobackend import AutoBackend
     from ultralytics.nn.backends.base import BaseBackend
 except ImportError as error:
@@ -97,13 +100,34 @@ class YOLO(ultralytics.YOLO):  # type: ignore[misc]
 
     @property
     def task_map(self) -> Any:
-        if self.context and _is_detr(self.context.interface):
-            return ultralytics.RTDETR.task_map.fget(self)
-        return super().task_map
+        if not self.context:
+            return super().task_map
+        interface = self.context.interface
+        tasks = ultralytics.RTDETR.task_map.fget(self) if _is_detr(interface) else super().task_map
+        if self.task in tasks and _scales_as_ultralytics(interface):
+            tasks[self.task]["predictor"] = _keeping_pixels(tasks[self.task]["predictor"])
+        return tasks
+
+
+@functools.cache
+def _keeping_pixels(predictor: Any) -> Any:
+    """The predictor without its conversion to RGB floats, which packing does on the way in a fraction of the time."""
+    if predictor.preprocess is not BasePredictor.preprocess:
+        return predictor
+
+    def preprocess(self: Any, im: Any) -> Any:
+        if isinstance(im, torch.Tensor) or self.args.save or self.args.show:  # Some releases draw on the floats.
+            return predictor.preprocess(self, im)
+        fitted = self.pre_transform(im)
+        if any(each.dtype != np.uint8 or each.shape[2:] != (3,) for each in fitted):
+            return predictor.preprocess(self, im)
+        return torch.from_numpy(fitted[0][None] if len(fitted) == 1 else np.stack(fitted)).permute(0, 3, 1, 2)
+
+    return type(predictor.__name__, (predictor,), {"preprocess": preprocess})
 
 
 class _Backend(BaseBackend):  # type: ignore[misc]
-    """Runs Ultralytics' float batches, which are the model's own input with or without `image_input`."""
+    """Runs a batch: floats, which are the model's own input, or the BGR pixels that `_keeping_pixels` leaves."""
 
     def load_model(self, weight: _OpenModel) -> None:
         self._context = weight.context
@@ -130,7 +154,7 @@ class _Backend(BaseBackend):  # type: ignore[misc]
         return [np.concatenate(parts)[: len(images)] for parts in zip(*results, strict=True)]
 
     def _run(self, batch: Array) -> list[Array]:
-        result = self._context.submit(batch)
+        result = self._context.submit(Frame(batch.transpose(0, 2, 3, 1), "bgr") if batch.dtype == np.uint8 else batch)
         outputs = result if isinstance(result, tuple) else [result]
         # In FP16, the offset that NMS gives each class's boxes would overflow.
         return [array.astype(np.float32) if array.dtype == np.float16 else array for array in outputs]
@@ -187,6 +211,12 @@ def _has_head(interface: Interface, task: str) -> bool:
     if _literal(interface, "end2end", False) or _literal(interface, "args", {}).get("nms"):
         return first[2] == 6 + extra
     return first[1] == 4 + classes + extra if classes else 4 + extra < first[1] < first[2]
+
+
+def _scales_as_ultralytics(interface: Interface) -> bool:
+    """Whether a frame of the input's size becomes RGB from 0 to 1, uncropped."""
+    spec = interface.preprocess
+    return bool(spec and (spec.channels, {*spec.mean}, {*spec.std}, spec.crop_fraction) == ("rgb", {0}, {1}, 1))
 
 
 def _is_detr(interface: Interface) -> bool:

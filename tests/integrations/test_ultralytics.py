@@ -101,13 +101,21 @@ def test_predict_gives_what_the_onnx_file_gives(task, export, tmp_path):
 
 
 def test_a_dynamic_export_takes_the_size_and_batch_of_its_build(export):
-    loadable = build(export("detect", "-any", dynamic=True, imgsz=64), shape={"images": (2, 3, 96, 96)})
+    loadable = build(
+        export("detect", "-any", dynamic=True, imgsz=64), shape={"images": (2, 3, 96, 96)}, preprocess="yolo"
+    )
     model, expected = YOLO(loadable, core=1), on_onnx(export("detect"), "detect")
     assert model.context.core == 1
     assert_same(model(PICTURES, max_det=20, **QUIET), expected)
     assert_same(model(PICTURES[0], max_det=20, **QUIET), expected[:1])
     with pytest.raises(InputError, match="takes pictures of 3x96x96, but Ultralytics gave it 3x64x64"):
         model(torch.zeros(1, 3, 64, 64), **QUIET)
+
+
+@pytest.mark.parametrize("options", [{"preprocess": "imagenet"}, {"preprocess": "yolo", "channels": "bgr"}])
+def test_the_model_gets_ultralytics_pixels_whatever_the_builds_preprocessing(options, export):
+    found = YOLO(build(export("detect"), **options))(PICTURES, max_det=20, **QUIET)
+    assert_same(found, on_onnx(export("detect"), "detect"))
 
 
 def test_track_keeps_identities(export):
