@@ -5,16 +5,24 @@ import os
 import site
 import sysconfig
 import tempfile
+from pathlib import Path
 
 import pytest
 
 ZOO_VENV = os.environ.get("DLA_TOOLKIT_ZOO_VENV")
-if ZOO_VENV:
-    site.addsitedir(sysconfig.get_path("purelib", "venv", {"base": ZOO_VENV}))
-_SETTINGS = tempfile.TemporaryDirectory()  # Ultralytics writes its own on import, and would replace the user's.
+# Left alone, Ultralytics would go online, install packages, and rewrite the user's settings.
+_SETTINGS = tempfile.TemporaryDirectory()
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=_SETTINGS.name)
+
+
+def borrow_packages(venv):
+    site.addsitedir(str(Path(venv, "lib", f"python{sysconfig.get_python_version()}", "site-packages")))
 
 
 def needs(package):
     """The module. Under `make integrations`, its absence is a failure."""
     return importlib.import_module(package) if ZOO_VENV else pytest.importorskip(package)
+
+
+if ZOO_VENV:
+    borrow_packages(ZOO_VENV)
