@@ -8,6 +8,7 @@ TOOLKIT := $(BIN)/python -m dla_toolkit
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 WITH_ZOO := DLA_TOOLKIT_ZOO=$(ZOO)
 WITH_PACKAGES := DLA_TOOLKIT_ZOO_VENV=$(CACHE)/zoo-venv
+ALONE := $(BIN)/pip install -q --no-deps --upgrade --target
 DEMO := build/demo
 
 .PHONY: demo test lint native zoo slow integrations oldest sanitize aarch64 install-check full benchmarks
@@ -45,7 +46,7 @@ slow: zoo
 	scripts/make_venv.sh $(VENV) test,$(EXTRAS)
 	$(WITH_ZOO) $(PYTEST) -m "slow and not full"
 
-# The adapters, against the real packages, which the zoo's environment lends them.
+# The adapters, against the real packages, which the zoo's environment lends them. .ci/run names GStreamer's.
 integrations: zoo
 	scripts/make_venv.sh $(VENV) test,$(EXTRAS)
 	$(CACHE)/zoo-venv/bin/pip install -q --no-compile lap rapidocr
@@ -68,7 +69,10 @@ install-check:
 # CI, and what is too slow for it.
 full:
 	.ci/run
-	$(WITH_ZOO) $(PYTEST) -m full
+	$(ALONE) build/pytriton nvidia-pytriton==0.7.0 'numpy<2'
+	$(WITH_ZOO) DLA_TOOLKIT_PYTRITON=build/pytriton $(PYTEST) -m full
+	$(ALONE) build/oldest-ultralytics ultralytics==8.4.30
+	$(WITH_PACKAGES) PYTHONPATH=build/oldest-ultralytics $(BIN)/python -m pytest -q tests/integrations/test_ultralytics.py
 	scripts/sanitize.sh --full
 
 # The peers and the estimate for Arm also need: apt install libdnnl2 llvm g++-11-aarch64-linux-gnu
