@@ -39,18 +39,17 @@ def _without_labels(item: Any, interface: Interface) -> Any:
         return {t.name: _as_numpy(entries.pop(_key_of(t, entries, interface))) for t in inputs}
     if not isinstance(item, tuple | list):
         return _as_numpy(item)
+    if _may_be_samples(item, inputs):
+        raise InputError(
+            f"An item of the data has {len(item)} entries of one form, which may be samples, or a sample and its "
+            "targets. Give batches, as a DataLoader stacks them by default."
+        )
     if isinstance(item[0], Mapping) or _is_nested(item, len(inputs)):
         return _without_labels(item[0], interface)
     if len(item) <= len(inputs):
         return [_as_numpy(value) for value in item]
     rest = dict(enumerate(item))
-    chosen = [rest.pop(_fitting(tensor, rest, interface)[0]) for tensor in inputs]
-    if len(inputs) == 1 and all(_shape(value) == inputs[0].shape[1:] for value in item):
-        raise InputError(
-            f"An item of the data is {len(item)} tensors of {shape_text(inputs[0].shape[1:])}, which may be "
-            "samples, or a sample and its targets. Give batches, as a DataLoader stacks them by default."
-        )
-    return [_as_numpy(value) for value in chosen]
+    return [_as_numpy(rest.pop(_fitting(tensor, rest, interface)[0])) for tensor in inputs]
 
 
 class _Inputs:
@@ -91,6 +90,18 @@ def _fitting(tensor: Tensor, entries: Mapping[Any, Any], interface: Interface) -
             f"{', '.join(shape_text(shape) for shape in shapes.values()) or 'no tensor of one shape'}."
         )
     return keys
+
+
+def _may_be_samples(item: Any, inputs: tuple[Tensor, ...]) -> bool:
+    """Whether it looks like the list that a collate_fn is given, of which only the first sample would be read."""
+    if len(item) < 2:
+        return False
+    if isinstance(item[0], Mapping):
+        return all(isinstance(value, Mapping) and value.keys() == item[0].keys() for value in item)
+    if len(inputs) == 1:
+        return all(_shape(value) == inputs[0].shape[1:] for value in item)
+    sample = [tensor.shape[1:] for tensor in inputs]
+    return all(isinstance(value, tuple | list) and list(map(_shape, value)) == sample for value in item)
 
 
 def _is_nested(item: Any, inputs: int) -> bool:

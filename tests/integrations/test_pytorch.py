@@ -196,7 +196,10 @@ def test_doubtful_batches_are_refused():
     for loader, message in [
         (DataLoader([{"clean": x, "noisy": x} for x in IMAGES], 2), "both 'clean' and 'noisy'"),
         (DataLoader(list(IMAGES), 3, collate_fn=list), "may be samples, or a sample and its targets"),
+        (DataLoader([{"x": x} for x in IMAGES], 3, collate_fn=list), "may be samples"),
         (DataLoader([(x[:, :4], 1) for x in IMAGES], 2), "needs samples of 3x8x8, but .* 2x3x4x8, 2"),
     ]:
         with pytest.raises(InputError, match=message):
             read(loader, "x")
+    with pytest.raises(InputError, match="may be samples"):
+        read(DataLoader([(x, -x) for x in IMAGES], 2, collate_fn=list), "a", "b")
