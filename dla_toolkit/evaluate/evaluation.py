@@ -22,14 +22,15 @@ from dla_toolkit.loadable.bundle import Loadable, LoadableSource, check_outputs
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import Preprocess
-from dla_toolkit.loadable.task import TaskKind, TaskSpec
+from dla_toolkit.loadable.task import DETECTORS, SelectionRule, TaskKind, TaskSpec
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.options import BY_NAME, ContextOptions
 from dla_toolkit.runtime.run_files import as_tuple, interface_of
 from dla_toolkit.tasks.labels import Labels, read_labels
 from dla_toolkit.tasks.labels.data_yaml import DataYaml, is_yaml
 from dla_toolkit.tasks.labels.pairing import read_names
-from dla_toolkit.tasks.metrics import WORKING_CONFIDENCE, tally_for
+from dla_toolkit.tasks.metrics import DetectionTally, TaskTally, tally_for
+from dla_toolkit.tasks.metrics.detection import UsersDecoder
 from dla_toolkit.tasks.plain import picture_size
 from dla_toolkit.types import Array, Feeds
 from dla_toolkit.verify.references import options_for
@@ -37,7 +38,7 @@ from dla_toolkit.verify.references import options_for
 if TYPE_CHECKING:
     from dla_toolkit.remote.client import RemoteSource
 
-_Confidence = Annotated[float, msgspec.Meta(gt=0, lt=1)]
+_Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 _Drop = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
@@ -50,7 +51,8 @@ class Question:
     labels: files.StrPath | None
     task: TaskKind | None
     names: tuple[str, ...]
-    confidence: float
+    rule: SelectionRule
+    decode: UsersDecoder | None
     max_drop: float | None
     html: files.StrPath | None
 
@@ -63,7 +65,9 @@ def evaluate_loadable(
     *,
     task: TaskKind | None = None,
     names: files.StrPath | Sequence[str] | None = None,
-    confidence: float = WORKING_CONFIDENCE,
+    confidence: float = 0.25,
+    iou: float = 0.7,
+    decode: UsersDecoder | None = None,
     max_drop: float | None = None,
     html: files.StrPath | None = None,
     preprocess: Preprocess | str | None = None,
@@ -73,8 +77,8 @@ def evaluate_loadable(
     """Score the loadable and the float `model` on `data`: by `labels` if given, and else by their agreement.
 
     `data` takes the forms that calibration data takes, or is a data.yaml, which brings its own labels. `names` are the
-    model's classes. `html` is a page to write, of the pictures that changed most. With `remote`, only the loadable
-    runs on that machine.
+    model's classes. `confidence`, `iou` and `decode` are as `Predictor` takes them. `html` is a page to write, of
+    the pictures that changed most. With `remote`, only the loadable runs on that machine.
     """
     if model is None or data is None:
         raise InputError(
@@ -85,8 +89,11 @@ def evaluate_loadable(
     check_outputs([(html, PAGE)], [loadable, model, data, labels, names])
     if is_yaml(data):
         data, labels = DataYaml.read(Path(data)).pictures(), labels or data
-    confidence, max_drop = checked("confidence", confidence, _Confidence), checked("max_drop", max_drop, _Drop | None)
-    question = Question(model, data, labels, task, _class_names(names), confidence, max_drop, html)
+    if not (decode is None or callable(decode)):
+        raise InputError(f"decode is a function of the model's outputs; got {decode!r:.80}.", option="decode")
+    rule = SelectionRule(confidence=checked("confidence", confidence, _Fraction), iou=checked("iou", iou, _Fraction))
+    max_drop = checked("max_drop", max_drop, _Drop | None)
+    question = Question(model, data, labels, task, _class_names(names), rule, decode, max_drop, html)
     opened = Loadable.open(loadable)
     if remote is not None:
         from dla_toolkit.evaluate.remote import evaluate_on
@@ -107,7 +114,7 @@ class Scorer:
         from dla_toolkit.compiler.validate.reference import open_original
 
         model = exported_for(question.model, loadable)
-        self._name, self._question, self.interface = loadable.name, question, interface
+        self._name, self._question, self.interface = files.shown_path(loadable.name), question, interface
         self._float_model = open_original(model, options_for(interface))
         self._task = task = _task_of(model, interface, question)
         self._labels: Labels | None = None
@@ -119,8 +126,10 @@ class Scorer:
                 names = tuple(self._labels.names.get(number, name) for number, name in task.class_names.items())
                 self._task = task = msgspec.structs.replace(task, names=names)
         self.samples = read_samples(self.data, interface, by_name=by_name)
-        self._tally = tally_for(task, confidence=question.confidence)
-        self._gallery = Gallery(interface, task, question.confidence, draws=question.html is not None)
+        self._tally: TaskTally[Any] = (
+            DetectionTally(task, question.rule, question.decode) if task and task.is_detector else tally_for(task)
+        )
+        self._gallery = Gallery(interface, task, self._tally, draws=question.html is not None)
         self._batches = 0
 
     def add(self, feeds: Feeds, outputs: Sequence[Array]) -> None:
@@ -190,8 +199,13 @@ def _class_names(names: files.StrPath | Sequence[str] | None) -> tuple[str, ...]
 
 def _task_of(model: Any, interface: Interface, question: Question) -> TaskSpec | None:
     """The loadable's own, unless it has none, as those of older releases and of trtexec, or another is asked for."""
-    task = interface.task
-    if question.task not in (None, task and task.kind) or (task is None and picture_size(interface)):
+    task, size = interface.task, picture_size(interface)
+    if question.decode:
+        if not size or (kind := question.task or "detect") not in DETECTORS:
+            raise InputError(f"{option('decode')} is for detectors, which take a batch of pictures.", option="decode")
+        outputs, names = tuple(tensor.name for tensor in interface.outputs), question.names
+        return TaskSpec(kind=kind, outputs=outputs, input_size=size, classes=len(names), names=names)
+    if question.task not in (None, task and task.kind) or (task is None and size):
         from dla_toolkit.compiler.frontend import load_model
         from dla_toolkit.compiler.heads.recognition import recognize
 

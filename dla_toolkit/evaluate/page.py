@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from html import escape
 from importlib import resources
 from string import Template
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw
@@ -23,7 +23,7 @@ from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.loadable.task import TaskSpec
 from dla_toolkit.tasks.decoding import decode
 from dla_toolkit.tasks.drawing import draw
-from dla_toolkit.tasks.metrics import DetectionTally
+from dla_toolkit.tasks.metrics import DetectionTally, TaskTally
 from dla_toolkit.tasks.plain import picture_size
 from dla_toolkit.types import Array, Feeds
 
@@ -31,7 +31,6 @@ PAGE = files.Kind.marked("report", b"<!DOCTYPE html>", b"Content-Security-Policy
 
 _SHOWN = 12
 _SIDE = 640
-_MARK = (255, 0, 0)
 
 _Panels = list[tuple[str, Image.Image]]
 
@@ -46,8 +45,8 @@ class _Exhibit(NamedTuple):
 class Gallery:
     """Keeps the samples that changed most. With `draws` each is drawn as it comes, so that no outputs are kept."""
 
-    def __init__(self, interface: Interface, task: TaskSpec | None, confidence: float, *, draws: bool) -> None:
-        self._interface, self._task, self._confidence, self._draws = interface, task, confidence, draws
+    def __init__(self, interface: Interface, task: TaskSpec | None, tally: TaskTally[Any], *, draws: bool) -> None:
+        self._interface, self._task, self._tally, self._draws = interface, task, tally, draws
         self._kept: list[_Exhibit] = []
         self._order = itertools.count(0, -1)
 
@@ -69,7 +68,8 @@ class Gallery:
             loadable=_text(loadable),
             summary="\n".join(f"<p>{_text(text)}</p>{_table(table)}" for text, table in result.sections()),
             samples="\n".join(
-                f"<h3>{_text(each.name)}</h3><div>{each.figures}</div>" for each in sorted(self._kept, reverse=True)
+                f"<h3>{_text(files.shown_path(each.name))}</h3><div>{each.figures}</div>"
+                for each in sorted(self._kept, reverse=True)
             ),
         )
 
@@ -78,21 +78,13 @@ class Gallery:
         if not (picture and task) or task.kind in ("embed", "dense"):
             return ([("Input", picture)] if picture else []) + _map_panels(*pair)
         placement = Placement.of(Preprocess(), picture.size, picture_size(self._interface) or picture.size)
-        results = [decode(task, outputs, confidence=self._confidence)[0].in_frame(placement) for outputs in pair]
-        drawn, titles = [draw(picture, each) for each in results], ["Float", "Loadable"]
-        if task.is_detector:
-            tally = DetectionTally(task, confidence=self._confidence)
-            unmatched = tally.lost_and_gained(*(tally.read(outputs, [placement])[0] for outputs in pair))
-            for side, (boxes, fate) in enumerate(zip(unmatched, ("lost", "gained"), strict=True)):
-                titles[side] += f": {len(results[side])} found" + f", {len(boxes)} {fate} (in red)" * bool(len(boxes))
-                for box in (boxes + np.array([-3, -3, 3, 3])).tolist():
-                    ImageDraw.Draw(drawn[side]).rectangle(box, outline=_MARK, width=3)
-        panels = list(zip(titles, drawn, strict=True))
+        if isinstance(self._tally, DetectionTally):
+            return _detection_panels(self._tally, picture, placement, pair)
+        first, second = (decode(task, outputs)[0].in_frame(placement) for outputs in pair)
+        panels = [("Float", draw(picture, first)), ("Loadable", draw(picture, second))]
         if task.kind == "semantic":
-            differs = Image.fromarray(results[0].class_id != results[1].class_id)
-            panels.append(
-                ("Changed (in red)", Image.composite(Image.new("RGB", picture.size, _MARK), picture, differs))
-            )
+            differs, white = Image.fromarray(first.class_id != second.class_id), Image.new("RGB", picture.size, "white")
+            panels.append(("Changed (in white)", Image.composite(white, picture.point(lambda v: v // 2), differs)))
         return panels
 
     def _picture(self, inputs: Feeds) -> Image.Image | None:
@@ -106,6 +98,19 @@ class Gallery:
             pixels = images.as_frames(values, tensor, shape.frame_kind, preprocess)
             return _resized(pixels[..., 0] if shape.channels == 1 else pixels[..., :3])
         return _shaded(values if shape.channels_last else np.moveaxis(values, 0, -1), values)
+
+
+def _detection_panels(tally: DetectionTally, picture: Image.Image, at: Placement, pair: tuple[Feeds, Feeds]) -> _Panels:
+    """No class has the colour white."""
+    panels, unmatched = [], tally.lost_and_gained(*(tally.read(outputs, [at])[0] for outputs in pair))
+    for model, fate, outputs, boxes in zip(("Float", "Loadable"), ("lost", "gained"), pair, unmatched, strict=True):
+        marked, found = picture.copy(), tally.in_use(outputs).in_frame(at)
+        for box in (boxes + np.array([-6, -6, 6, 6])).tolist():
+            ImageDraw.Draw(marked).rectangle(box, outline="black", width=6)
+            ImageDraw.Draw(marked).rectangle(box, outline="white", width=4)
+        note = f", of which {len(boxes)} {fate} (framed in white)" if len(boxes) else ""
+        panels.append((f"{model}: {len(found)} found{note}", draw(marked, found)))
+    return panels
 
 
 def _map_panels(of_float: Feeds, of_loadable: Feeds) -> _Panels:

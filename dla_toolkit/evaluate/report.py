@@ -19,6 +19,7 @@ Conclusion = Literal["good", "worse", "shifted", "unsure", "silent"]
 _MAX_DROP = {"dense": 3.0, "embed": 0.5}  # For agreement. Otherwise it is one point.
 _MOST_NET_CHANGE = 0.1
 _MOST_SHIFT = 0.02
+_LEAST_VARIANCE_KEPT = 99.0  # Detectors lose points of mAP with less, so an unknown head may too.
 _HOPELESS_SCORE = 1.0
 _BEYOND_DOUBT = 10  # Times the loss that is allowed.
 _SLIGHT_HARM = 0.75  # Just above that of losing a class's only detection.
@@ -26,7 +27,7 @@ _CLASSES_SHOWN = 5
 _BY_DEGREES = "A point of agreement is about a point of {}; labels would give that itself."
 _MEANING = {
     "classify": _BY_DEGREES.format("top-1"),
-    "semantic": _BY_DEGREES.format("mIoU"),
+    "semantic": "Agreement is by expected mIoU. Labels often show a smaller loss, since they find both models wrong.",
     "embed": "Agreement is 100 times the mean cosine between the two models' embeddings.",
     "dense": "Agreement is 100 less the mean error, in percent of the float output's range.",
 }
@@ -106,7 +107,9 @@ class Evaluation(Figure):
 
     def _class_table(self) -> list[list[str]]:
         if not self.detections:
-            worse = [each for each in self.classes if each.loadable < each.float - self.max_drop][:_CLASSES_SHOWN]
+            worse = [each for each in self.classes if each.loadable < each.float - self.max_drop and each.labels > 1][
+                :_CLASSES_SHOWN
+            ]
             rows = [[each.name, str(each.labels), f"{each.float:.1f}", f"{each.loadable:.1f}"] for each in worse]
             return [["class", "pictures", f"float {self.metric}", "loadable"], *rows]
         scores = {each.class_id: [f"{each.float:.1f}", f"{each.loadable:.1f}"] for each in self.classes}
@@ -135,9 +138,12 @@ def conclude(
         answer = f"Cannot tell: {doubt}. {steps} Check that preprocessing against what it was trained with."
     else:
         verdict, answer = _judge(tally, main, changes, max_drop)
-    if verdict == "unsure" and tally.is_labelled and not tally.has_too_few and kind != "embed":
+    if verdict == "unsure" and tally.is_labelled and not tally.has_too_few and kind not in ("embed", "semantic"):
         agreement = next(each for each in others if each.metric == AGREEMENT)
         answer += f" Agreement, which varies less, puts the loss at about {abs(agreement.difference):.1f}."
+    if task is None and verdict == "good" and (kept := others[0]).loadable < _LEAST_VARIANCE_KEPT:
+        verdict = "unsure"
+        answer = f"Cannot tell: the mean error is small, but the {kept.metric} is only {kept.loadable:.0f}%."
     if task is None:
         answer += " The model's head is not one that we know, so its outputs were compared as plain tensors."
     figures = tally.samples, others, changes, classes
@@ -164,10 +170,10 @@ def _judge(tally: TaskTally[Any], main: Figure, changes: Changes | None, max_dro
     if high < -max_drop * (_BEYOND_DOUBT if tally.has_too_few else 1):
         return "worse", f"Worse: {figure}, which is more than {allowed}."
     if tally.has_too_few:
-        few = f"{samples} are" if tally.samples > 1 else "one sample is"
+        few = "that is"
         if changes and tally.samples >= FEWEST_SAMPLES:
             few = f"the float model's {changes.found} detections (if it should find more, check the preprocessing) are"
-        return "unsure", f"Cannot tell: {figure}, but {few} too few to trust that. Give {FEWEST_SAMPLES} or more."
+        return "unsure", f"Cannot tell: {figure}, but {few} too few to trust. Give {FEWEST_SAMPLES} or more."
     if changes and _is_shifted(changes):
         before, after = changes.found, changes.found - changes.lost + changes.gained
         return "shifted", (

@@ -6,6 +6,7 @@ import pytest
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.tasks.metrics import bootstrap, tally_for
+from dla_toolkit.tasks.metrics.average_precision import expected_area
 from dla_toolkit.tasks.metrics.tally import percentage
 from tests.evaluate import scenes
 
@@ -101,9 +102,24 @@ def test_embeddings():
 def test_plain_tensors_go_by_the_worst_output():
     tally, ramp = tally_for(None), np.linspace(0, 10, 50, dtype=np.float32)
     tally.add(tally.read({"a": ramp, "b": ramp}), tally.read({"a": ramp + 0.1, "b": ramp - 0.3}))
-    assert [score.other for score in tally.scores()] == pytest.approx([97, 99, 97])
+    assert [score.other for score in tally.scores()] == pytest.approx([97, 100 * (1 - 0.09 / ramp.var())])
+    assert tally.scores()[1].metric == "variance kept in b"
     tally.add(tally.read({"a": ramp, "b": ramp}), tally.read({"a": ramp * np.nan, "b": ramp}))
     assert tally.score().other < 92
+
+
+def test_the_shares_of_expected_ap_score_a_resample():
+    random = np.random.default_rng(0)
+    pictures = [(each, each * random.random(20)) for each in random.random((200, 20))]
+
+    def area(drawn):
+        confidence, chance = np.hstack([pictures[n] for n in drawn])
+        hits = chance[np.argsort(-confidence)]
+        return np.sum(hits * hits.cumsum() / np.arange(1, len(hits) + 1))
+
+    drawn, shares = random.integers(0, 200, 200), expected_area(pictures)
+    assert shares.sum() == pytest.approx(area(range(200)))
+    assert abs(shares[drawn].sum() - area(drawn)) < abs(shares.sum() - area(drawn)) / 5
 
 
 def test_the_interval_is_that_of_theory():

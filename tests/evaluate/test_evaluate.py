@@ -12,8 +12,9 @@ import dla_toolkit
 from dla_toolkit.data.samples import read_samples
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.placement import Placement
-from dla_toolkit.tasks.boxes import corners
+from dla_toolkit.tasks.boxes import corners, to_xyxy
 from dla_toolkit.tasks.decoding import decode
+from dla_toolkit.tasks.results import Detections
 from tests import models, tiny, yolos
 from tests.command import refusal, toolkit, toolkit_json
 from tests.tiny import Tiny
@@ -107,7 +108,7 @@ def test_the_answers_and_the_page():
     again = shlex.split(worse.stderr.split("Next: ")[1])[1:]
     toolkit(*again, "--data", "images/<script>.png", "--max-drop", 1, status=1)
     page = Path("changes.html").read_text()
-    assert ("&lt;script&gt;" in page, "&lt;b&gt;" in page, "lost (in red)" in page) == (True, True, True)
+    assert ("&lt;script&gt;" in page, "&lt;b&gt;" in page, "lost (framed in white)" in page) == (True, True, True)
     assert ("<script" in page, "<b>" in page) == (False, False)
     assert "would replace an input" in refusal(*EVALUATE, "--html", "m.onnx")
 
@@ -132,6 +133,33 @@ def test_a_float_model_that_finds_nothing_points_at_the_preprocessing():
     assert result.verdict == "silent"
     assert "letterbox" in result.answer
     assert "preprocessing" in result.answer
+
+
+def test_the_users_own_decoder_gives_what_ours_does():
+    def by_hand(output):
+        table = output[0].T
+        rows, class_id = np.indices(table[:, 4:].shape).reshape(2, -1)
+        return Detections(to_xyxy(table[rows, :4]), table[rows, 4 + class_id], class_id)
+
+    yolos.yolov8("m.onnx")
+    pictures(2)
+    label_as_float(loadable := build(), FRAME)
+    ours, own = (
+        dla_toolkit.evaluate_loadable(loadable, "m.onnx", "images", "labels", decode=decode, iou=0.5, html="page.html")
+        for decode in (None, by_hand)
+    )
+    assert own == ours
+
+
+def test_an_unknown_head_whose_rare_peaks_are_gone_is_not_called_good():
+    def model(path, gain):
+        net = Tiny()
+        return net.save(path, models.named(net.Mul(net.Relu(net.Sub(net.input(1, 8, 9, 9), 2.5)), gain), "y"))
+
+    data = np.random.default_rng(0).standard_normal((30, 8, 9, 9), np.float32)
+    result = dla_toolkit.evaluate_loadable(build(model("half.onnx", 0.5), None), model("m.onnx", 1.0), data)
+    assert (result.verdict, result.others[0].loadable) == ("unsure", pytest.approx(75, abs=1))
+    assert result.difference > -1
 
 
 def test_a_batched_classifier_by_class_folders():
@@ -173,7 +201,7 @@ def test_arrays_for_a_model_of_several_inputs_and_outputs():
     loadable = build(models.two_by_two("m.onnx"), preprocess=None)
     stream = (tiny.random_feeds(ir.load("m.onnx"), seed) for seed in range(3))
     result = dla_toolkit.evaluate_loadable(loadable, "m.onnx", stream, html="page.html")
-    assert (result.task, result.samples, len(result.others)) == ("dense", 3, 2)
+    assert (result.task, result.samples, len(result.others)) == ("dense", 3, 1)
     assert -0.01 < result.difference < 0
 
 

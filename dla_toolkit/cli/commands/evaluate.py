@@ -31,6 +31,7 @@ _WIDTH = 100
 @click.option("--names", metavar="FILE", help="The model's classes, one on each line, if it does not name them.")
 @task_option
 @click.option("--confidence", type=float, default=0.25, help="A detector's working threshold. [default: 0.25]")
+@click.option("--iou", type=float, default=0.7, help="NMS removes boxes that overlap by more. [default: 0.7]")
 @click.option("--max-drop", type=float, metavar="POINTS", help="Exit with 1 unless the loss is surely within this.")
 @click.option("--html", metavar="FILE", help="Write one page of the pictures that changed most.")
 @remote_option

@@ -5,21 +5,19 @@ from typing import Any
 
 from dla_toolkit.loadable.task import TaskSpec
 from dla_toolkit.tasks.metrics.classes import ClassificationTally, SemanticTally
-from dla_toolkit.tasks.metrics.detection import WORKING_CONFIDENCE, DetectionTally
+from dla_toolkit.tasks.metrics.detection import DetectionTally
 from dla_toolkit.tasks.metrics.tally import Score, TaskTally
 from dla_toolkit.tasks.metrics.tensors import DenseTally, EmbeddingTally
 
-__all__ = ["WORKING_CONFIDENCE", "DetectionTally", "Score", "TaskTally", "tally_for"]
+__all__ = ["DetectionTally", "Score", "TaskTally", "tally_for"]
 
 
-def tally_for(
-    task: TaskSpec | None, *, outputs: Sequence[str] = (), confidence: float = WORKING_CONFIDENCE
-) -> TaskTally[Any]:
+def tally_for(task: TaskSpec | None, *, outputs: Sequence[str] = ()) -> TaskTally[Any]:
     """An empty tally. With no task, it compares `outputs`, or else all that it is given, as plain tensors."""
     if task is None or task.kind == "dense":
         return DenseTally(task.outputs if task else outputs)
     if task.is_detector:
-        return DetectionTally(task, confidence=confidence)
+        return DetectionTally(task)
     if task.kind == "embed":
         return EmbeddingTally(task)
     return ClassificationTally(task) if task.kind == "classify" else SemanticTally(task)

@@ -84,22 +84,19 @@ def _area(drawn: Array, rank: Array, total: Array, hits: Array, ignored: Array) 
     return np.asarray((np.diff(reached, axis=0, prepend=0) * envelope).sum(axis=0) / len(_RECALLS))
 
 
-class ExpectedCurve:
-    """Detections of all classes in one ranking, where each is a hit with some chance.
+def expected_area(pictures: Sequence[tuple[Array, Array]]) -> Array:
+    """The expected sum of the precision at every hit, which is AP times the number of objects, as each picture's share.
 
-    `pictures` has the confidences and the chances of each picture's detections.
+    `pictures` has the confidences of each one's detections, and their chances of being hits. All classes are in one
+    ranking. A share is the derivative by the picture's weight, so a weighted sum scores a resample to first order.
     """
-
-    def __init__(self, pictures: Sequence[tuple[Array, Array]]) -> None:
-        confidence, chance = (np.concatenate(column) for column in zip(*pictures, strict=True))
-        ranked = np.argsort(-confidence, kind="stable")
-        self._chance, self._picture = chance[ranked], _picture_numbers([each for each, _ in pictures])[ranked]
-
-    def area(self, weights: Array) -> Array:
-        """The expected sum of the precision at every hit: AP times the number of objects."""
-        drawn = weights[:, self._picture]
-        hits = drawn * self._chance
-        return np.asarray((hits * hits.cumsum(axis=1) / np.maximum(drawn.cumsum(axis=1), 1)).sum(axis=1))
+    confidence, chance = (np.concatenate(column) for column in zip(*pictures, strict=True))
+    ranked = np.argsort(-confidence, kind="stable")
+    chance, rank = chance[ranked].astype(np.float64), np.arange(1, len(ranked) + 1)
+    precision = chance.cumsum() / rank
+    helped, hindered = (np.cumsum(each[::-1])[::-1] for each in (chance / rank, chance * precision / rank))
+    shares = chance * (precision + helped) - hindered
+    return np.bincount(_picture_numbers([each for each, _ in pictures])[ranked], shares, len(pictures))
 
 
 def _picture_numbers(pictures: Sequence[Array]) -> Array:

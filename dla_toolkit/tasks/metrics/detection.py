@@ -1,26 +1,31 @@
 """Metrics of detectors, with or without masks, keypoints or angles: mAP, agreement, and what changes in use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dla_toolkit._util.options import option
+from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import Preprocess
-from dla_toolkit.loadable.task import TaskSpec
+from dla_toolkit.loadable.task import SelectionRule, TaskSpec
 from dla_toolkit.tasks import boxes
-from dla_toolkit.tasks.decoding import decode
+from dla_toolkit.tasks.decoding import decode, select
 from dla_toolkit.tasks.metrics import bootstrap
-from dla_toolkit.tasks.metrics.average_precision import CocoCurves, ExpectedCurve, Judged, judge
+from dla_toolkit.tasks.metrics.average_precision import CocoCurves, Judged, expected_area, judge
 from dla_toolkit.tasks.metrics.bootstrap import RESAMPLES, ConfidenceInterval, Statistic, ratio
 from dla_toolkit.tasks.metrics.overlap import Objects, OverlapKind, overlaps
 from dla_toolkit.tasks.metrics.tally import FEWEST_SAMPLES, ClassScore, PairedMetric, TaskTally, as_agreement
 from dla_toolkit.tasks.results import Detections
 from dla_toolkit.types import Array, Feeds
 
-WORKING_CONFIDENCE = 0.25
+IN_USE = SelectionRule(confidence=0.25, iou=0.7)
+UsersDecoder = Callable[[Any], Detections]
+"""As `Predictor` takes it: from one picture's outputs to its candidates, in the input's pixels."""
+
 GEOMETRY: dict[str, OverlapKind] = {"detect": "box", "segment": "mask", "pose": "keypoints", "obb": "corners"}
 
 _METRIC: dict[OverlapKind, str] = {"box": "mAP", "mask": "mask mAP", "keypoints": "pose mAP", "corners": "oriented mAP"}
@@ -60,7 +65,7 @@ class ClassChange:
 
 @dataclass(frozen=True)
 class Changes:
-    """What became of the `found` detections that the float model has at `confidence` or more.
+    """What became of the `found` detections that the float model has above `confidence`.
 
     The intervals of `lost` and `gained` are in percent of those. `classes` starts with those that lose most.
     """
@@ -103,17 +108,35 @@ class DetectionTally(TaskTally[Sighting]):
     every swap of two near-equal candidates would count as a loss, which labels show that it is not.
     """
 
-    def __init__(self, task: TaskSpec, *, confidence: float = WORKING_CONFIDENCE) -> None:
+    def __init__(self, task: TaskSpec, rule: SelectionRule = IN_USE, decoder: UsersDecoder | None = None) -> None:
         super().__init__()
-        self._task, self._confidence, self._geometry = task, confidence, GEOMETRY[task.kind]
+        self._iou, self._decoder = rule.iou or 0.0, decoder
+        self._task, self._confidence, self._geometry = task, rule.confidence, GEOMETRY[task.kind]
         self._outline: OverlapKind = "corners" if task.kind == "obb" else "box"
-        self._least = min(_LEAST_COMPARED, confidence)
+        self._least = min(_LEAST_COMPARED, rule.confidence)
         self._chances: tuple[list[tuple[Array, Array]], ...] = [], []
         self._fates: list[_Fates] = []
         self._judged: dict[OverlapKind, list[tuple[Judged, Judged, Array]]] = {}
 
+    def in_use(self, outputs: Feeds) -> Detections:
+        """What a program would get for the first picture."""
+        return self._detect(outputs, self._confidence, self._iou, multi_label=False)[0]
+
+    def _detect(
+        self, outputs: Feeds, confidence: float, iou: float, limit: int = IN_USE.limit, multi_label: bool = True
+    ) -> list[Detections]:
+        if self._decoder is None:
+            return decode(self._task, outputs, confidence=confidence, iou=iou, limit=limit, multi_label=multi_label)
+        arrays = tuple(np.array(outputs[name]) for name in self._task.outputs)  # It may work in place.
+        found = self._decoder(arrays[0] if len(arrays) == 1 else arrays)
+        if not isinstance(found, Detections):
+            raise InputError(f"{option('decode')} must give Detections, not {type(found).__name__}.", option="decode")
+        if {"pose": found.keypoints, "obb": found.xywhr, "segment": found.masks}.get(self._task.kind, found) is None:
+            raise InputError(f"{option('decode')} gave only boxes, which is too little for {self._task.kind}.")
+        return [select(found.checked(), SelectionRule(confidence=confidence, iou=iou, limit=limit))]
+
     def read(self, outputs: Feeds, placements: Sequence[Placement] | None = None) -> list[Sighting]:
-        detect = partial(decode, self._task, outputs, multi_label=True)
+        detect = partial(self._detect, outputs, iou=self._iou)
         candidates = detect(confidence=self._least, iou=1.0, limit=_MOST_CANDIDATES[self._geometry])
         if self._geometry == "mask":  # At half the size they are still finer than the prototypes.
             width, height = self._task.input_size
@@ -135,9 +158,9 @@ class DetectionTally(TaskTally[Sighting]):
                 self._judged.setdefault(geometry, []).append(_against_labels(first, second, label, geometry))
         self._fates.append(fates := self._follow(self._compared(first), self._compared(second)))
         self._believe(self._compared(of_float.candidates), self._compared(of_other.candidates))
-        # A detection that only wavers about the threshold is of less interest than one that is gone.
-        sunk = np.where(fates.paired, np.abs(fates.shift), self._confidence * fates.lost)
-        return float(sunk.sum() + self._confidence * (fates.lost.sum() + fates.gained.sum()) / 2)
+        # Against the root of their number, or the most crowded pictures would always seem to change most.
+        change = np.abs(fates.shift) + self._confidence * (fates.lost + fates.gained)
+        return float(change.sum() / np.sqrt(len(change) + 1))
 
     def _believe(self, first: Objects, second: Objects) -> None:
         overlap = overlaps(second, first, self._geometry)
@@ -163,7 +186,7 @@ class DetectionTally(TaskTally[Sighting]):
     def _pair(self, first: Objects, second: Objects) -> tuple[Array, Array, Array, Array]:
         """The float model's rows in use, the other's row for each or -1, which are lost, and the rows gained."""
         overlap = overlaps(second, first, self._outline)
-        before, after = (np.flatnonzero(self._in_use(each)) for each in (first, second))
+        before, after = (np.flatnonzero(self._is_in_use(each)) for each in (first, second))
         same = np.where(overlap >= _SAME_OBJECT, overlap, 0)[:, before].T
         partner = _assigned(same[:, after])[0]
         lost, gained = partner < 0, np.setdiff1d(after, after[partner[partner >= 0]])
@@ -181,11 +204,11 @@ class DetectionTally(TaskTally[Sighting]):
         class_id = np.append(first.class_id[before], second.class_id[gained])
         return _Fates(np.full(len(class_id), len(self._fates)), class_id, found, lost, 1 - found, paired, shift)
 
-    def _in_use(self, found: Objects) -> Array:
+    def _is_in_use(self, found: Objects) -> Array:
         """In use, a box has only its best class."""
         is_best = np.zeros(len(found), bool)
         is_best[np.unique(found.xyxy, axis=0, return_index=True)[1]] = True
-        return np.asarray(is_best & (found.confidence >= self._confidence))
+        return np.asarray(is_best & (found.confidence > self._confidence))
 
     def changes(self, resamples: int = RESAMPLES) -> Changes:
         """The detections lost and gained at the working threshold, and the shift in confidence."""
@@ -230,8 +253,8 @@ class DetectionTally(TaskTally[Sighting]):
         return [ClassScore(number, int(labels[number]), *scores) for number, *scores in rows]
 
     def _agreement(self) -> Statistic:
-        of_float, of_other = map(ExpectedCurve, self._chances)
-        return lambda weights: as_agreement(of_other.area(weights), of_float.area(weights), _USUAL_MAP)
+        of_float, of_other = map(expected_area, self._chances)
+        return lambda weights: as_agreement(weights @ of_other, weights @ of_float, _USUAL_MAP)
 
     def _by_labels(self) -> list[PairedMetric]:
         curves = {_METRIC[geometry]: _curves(pictures) for geometry, pictures in self._judged.items()}

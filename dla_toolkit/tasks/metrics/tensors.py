@@ -1,6 +1,7 @@
 """Metrics of outputs that are read as they are: embeddings, dense maps, and those of heads that we do not know."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from dla_toolkit.tasks.decoding import decode
 from dla_toolkit.tasks.metrics.bootstrap import Statistic, ratio
 from dla_toolkit.tasks.metrics.tally import PairedMetric, TaskTally, percentage, perfect
 from dla_toolkit.types import Array, Feeds
+
+VARIANCE_KEPT = "variance kept"
 
 _QUERIES_AT_ONCE = 512
 
@@ -65,16 +68,29 @@ def _nearest(vectors: Array) -> Array:
     return np.concatenate(found)
 
 
+class _Errors(NamedTuple):
+    """Of one output on one sample: the mean error and the float range, and the mean square error and its variance."""
+
+    mean: float
+    reach: float
+    square: float
+    variance: float
+
+
+_ALL_WRONG = _Errors(1, 1, 1, 1)
+
+
 class DenseTally(TaskTally[Feeds]):
     """Agreement is 100 less the mean error in percent of the float output's range, for the worst of the outputs.
 
-    Of whole numbers, which are labels or indices, it is the percentage that are equal.
+    Of whole numbers, which are labels or indices, it is the percentage that are equal. An output that is mostly flat,
+    such as a detector's scores, could be wiped out at little cost in that. The variance kept (R squared) shows it.
     """
 
     def __init__(self, outputs: Sequence[str] = ()) -> None:
         super().__init__()
         self._outputs = outputs
-        self._errors: list[list[tuple[float, float]]] = []
+        self._errors: list[list[_Errors]] = []
 
     def read(self, outputs: Feeds, placements: Sequence[Placement] | None = None) -> list[Feeds]:
         """Nothing says which axis is the batch's, so a batch is one sample."""
@@ -83,35 +99,39 @@ class DenseTally(TaskTally[Feeds]):
 
     def _add(self, of_float: Feeds, of_other: Feeds, label: None) -> float:
         self._outputs = self._outputs or list(of_float)
-        self._errors.append([_error_and_range(of_float[name], of_other[name]) for name in self._outputs])
-        return max(error / (reach or 1) for error, reach in self._errors[-1])
+        self._errors.append([_errors(of_float[name], of_other[name]) for name in self._outputs])
+        return max(each.mean / (each.reach or 1) for each in self._errors[-1])
 
-    def _by_output(self, weights: Array) -> Array:
-        errors, ranges = np.array(self._errors).transpose(2, 0, 1)
-        return np.asarray(100 * np.maximum(1 - ratio(weights @ errors, weights @ ranges), 0))
+    def _kept(self, error: str, scale: str) -> Statistic:
+        """With a column for each output."""
+        errors, scales = (
+            np.array([[getattr(e, name) for e in row] for row in self._errors]) for name in (error, scale)
+        )
+        return lambda weights: 100 * np.maximum(1 - ratio(weights @ errors, weights @ scales), 0)
 
     def _agreement(self) -> Statistic:
-        return lambda weights: self._by_output(weights).min(axis=1)
+        by_output = self._kept("mean", "reach")
+        return lambda weights: by_output(weights).min(axis=1)
 
     def _besides(self) -> list[PairedMetric]:
-        def of_output(index: int) -> Statistic:
-            return lambda weights: self._by_output(weights)[:, index]
-
-        each = [
-            PairedMetric(f"agreement of {name}", perfect, of_output(index)) for index, name in enumerate(self._outputs)
-        ]
-        return each if len(each) > 1 else []
+        by_output = self._kept("square", "variance")
+        worst = int(by_output(np.ones((1, self.samples))).argmin())
+        name = f"{VARIANCE_KEPT} in {self._outputs[worst]}" if len(self._outputs) > 1 else VARIANCE_KEPT
+        return [PairedMetric(name, perfect, lambda weights: by_output(weights)[:, worst])]
 
 
-def _error_and_range(wanted: Array, got: Array) -> tuple[float, float]:
+def _errors(wanted: Array, got: Array) -> _Errors:
     if wanted.shape != got.shape:
-        return 1.0, 1.0
+        return _ALL_WRONG
     if not wanted.size or wanted.dtype.kind != "f":
-        return (float(np.mean(wanted != got)), 1.0) if wanted.size else (0.0, 0.0)
+        share = float(np.mean(wanted != got)) if wanted.size else 0.0
+        return _Errors(share, 1, share, 1)
     finite = np.isfinite(wanted)
     if not finite.all():
-        return _error_and_range(wanted[finite], got[finite])
-    error = float(np.abs(got.astype(np.float32) - wanted).mean(dtype=np.float64))
+        return _errors(wanted[finite], got[finite])
+    error = np.abs(np.subtract(got, wanted, dtype=np.float64))
+    mean, square = float(error.mean()), float(np.square(error).mean())
     # A single value has no range but its size.
-    reach = float(wanted.max()) - float(wanted.min()) or float(np.abs(wanted).max()) or error
-    return (error, reach) if np.isfinite(error) else (1.0, 1.0)
+    reach = float(wanted.max()) - float(wanted.min()) or float(np.abs(wanted).max()) or mean
+    variance = float(wanted.var(dtype=np.float64)) or reach**2
+    return _Errors(mean, reach, square, variance) if np.isfinite(square) else _ALL_WRONG
