@@ -21,22 +21,17 @@ def main() -> int:
     arguments = parser.parse_args()
     labels = dict(enumerate(arguments.labels.read_text("utf-8-sig").splitlines())) if arguments.labels else {}
 
-    loadable = dla_toolkit.build_loadable(arguments.model, preprocess="imagenet")
-    interface = loadable.manifest.interface
-    reference = open_session(arguments.model)
-    agree = True
-    with dla_toolkit.Context(loadable) as context:
-        print(context)
-        for picture in arguments.pictures:
-            image = load_image(picture, interface.inputs[0], interface.preprocess)[None]
-            scores = context.submit(image)
-            (expected,) = reference.run(None, {interface.inputs[0].name: image})
-            ours, theirs = (labels.get(best, best) for best in (int(scores.argmax()), int(expected.argmax())))
+    loadable = dla_toolkit.build_loadable(arguments.model, preprocess="imagenet", task="classify")
+    reference, agree = open_session(arguments.model), True
+    with dla_toolkit.Predictor(loadable) as predict:
+        print(predict)
+        image = predict.interface.inputs[0]
+        for picture, found in zip(arguments.pictures, predict.map(arguments.pictures), strict=True):
+            (expected,) = reference.run(None, {image.name: load_image(picture, image, predict.preprocess)[None]})
+            ours, theirs = (labels.get(best, best) for best in (found.class_id, int(expected.argmax())))
             agree &= ours == theirs
-            print(
-                f"{picture.name}: class {ours} (ONNX Runtime: {theirs}), "
-                f"plain SQNR {plain_sqnr_db(expected, scores):.1f} dB"
-            )
+            sqnr = plain_sqnr_db(expected.ravel(), found.scores)
+            print(f"{picture.name}: class {ours} (ONNX Runtime: {theirs}), plain SQNR {sqnr:.1f} dB")
     return 0 if agree else 1
 
 

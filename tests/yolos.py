@@ -86,7 +86,8 @@ def _best(net, table, classes, top):
     return net.Concat(boxes, *(net.Reshape(each, [1, top, 1]) for each in (confidence, class_id)), axis=2)
 
 
-def yolov5(path, *, classes=3, size=SIZE, metadata=None):
+def yolov5(path, *, classes=3, size=SIZE, metadata=None, nms=False):
+    """With `nms`, it ends as YOLOv7's end-to-end export does."""
     net, rows = Tiny(), []
     for x, stride, anchors in zip(_features(net, size, 1), STRIDES, ANCHORS, strict=True):
         grid = dims(x)[2:]
@@ -96,7 +97,19 @@ def yolov5(path, *, classes=3, size=SIZE, metadata=None):
         xy = net.Mul(net.Add(net.Mul(xy, 2.0), cells - 0.5), float(stride))
         wh = net.Mul(net.Pow(net.Mul(wh, 2.0), 2.0), np.float32(anchors).reshape(1, 2, 1, 1, 2))
         rows.append(net.Reshape(net.Concat(xy, wh, scores, axis=4), [1, -1, 5 + classes]))
-    return _saved(net, path, [net.Concat(*rows, axis=1)], metadata)
+    table = net.Concat(*rows, axis=1)
+    return _saved(net, path, [_suppressed(net, table, classes) if nms else table], metadata)
+
+
+def _suppressed(net, table, classes):
+    xywh, objectness, scores = net.split(table, [4, 1, classes], axis=2)
+    boxes = net.MatMul(xywh, np.float32([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]]))
+    scores = net.Mul(scores, objectness)
+    best, class_id = net.ReduceMax(scores, axes=[2]), net.Cast(net.ArgMax(scores, axis=2), to=ir.DataType.FLOAT)
+    apart, limits = net.Add(boxes, net.Mul(class_id, 4096.0)), ([100], np.float32([0.45]), np.float32([0.3]))
+    kept = net.NonMaxSuppression(apart, net.Transpose(best, perm=[0, 2, 1]), *limits)
+    rows = net.GatherND(net.Concat(boxes, class_id, best, axis=2), net.Gather(kept, [0, 2], axis=1))
+    return net.Concat(net.Cast(net.Gather(kept, [0], axis=1), to=ir.DataType.FLOAT), rows, axis=1)
 
 
 def yolox(path, *, decoded, classes=3, size=SIZE):
@@ -124,6 +137,7 @@ HEADS = {
     "v8-obb": lambda path: yolov8(path, "obb"),
     "26-end-to-end": lambda path: yolov8(path, bins=1, top=40),
     "v5": yolov5,
+    "v7-nms": lambda path: yolov5(path, nms=True),
     "x": lambda path: yolox(path, decoded=True),
     "x-undecoded": lambda path: yolox(path, decoded=False),
 }

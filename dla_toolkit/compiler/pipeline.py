@@ -14,11 +14,11 @@ from dla_toolkit.compiler import io_formats, report, sample
 from dla_toolkit.compiler.backends.base import Backend, compile_plan
 from dla_toolkit.compiler.frontend import Loaded, ModelSource, load_model
 from dla_toolkit.compiler.headroom.guard import RangeGuard
-from dla_toolkit.compiler.heads import recognition, rescaled
+from dla_toolkit.compiler.heads import detectors, recognition, rescaled
 from dla_toolkit.compiler.ir.query import static_shape
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.partition import assembly
-from dla_toolkit.compiler.partition.partitioner import CandidateSubgraph, Partitioner, Partitioning
+from dla_toolkit.compiler.partition.partitioner import Partitioner, Partitioning
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.prepared import Prepared, StageRecords
 from dla_toolkit.compiler.report import CheckReport, FitRecord
@@ -93,12 +93,18 @@ def load(job: Compilation) -> None:
     equivalence.check_batch(job.source, job.options, job.loaded)
 
 
+def recognize_task(job: Compilation) -> None:
+    """Find out what the model is for, and how to read its outputs."""
+    job.loaded.interface = replace(job.loaded.interface, task=recognition.recognize(job.loaded, job.options.task))
+
+
 def partition(job: Compilation) -> None:
     """Rewrite the graph for DLA, and cut it around what the rules still refuse."""
     graph, partitioner = job.loaded.model.graph, Partitioner(job.loaded, job.options, job.target, as_is=job.as_is)
     is_static = len(graph) > 0 and all(static_shape(value) for value in graph.outputs)
     is_unchecked = job.options.no_check and not job.options.allow_host and is_static
-    job.partitioning = partitioner.as_one_loadable() if is_unchecked else partitioner.partition()
+    decoding = detectors.decoding_nodes(job.loaded.model, job.loaded.interface.task)
+    job.partitioning = partitioner.as_one_loadable() if is_unchecked else partitioner.partition(decoding)
 
 
 def judge(job: Compilation) -> None:
@@ -107,13 +113,6 @@ def judge(job: Compilation) -> None:
     if job.report:
         parts = [subgraph.as_graph() for subgraph in job.partitioning.subgraphs]
         io_formats.set_io_precisions(Plan(job.loaded.interface, [*parts], job.report.jetpack), job.options)
-
-
-def recognize_task(job: Compilation) -> None:
-    """Find out what the model is for, and how to read its outputs."""
-    last = job.partitioning.parts[-1] if job.partitioning.parts else ()
-    task = recognition.recognize(job.loaded, job.options.task, () if isinstance(last, CandidateSubgraph) else last)
-    job.loaded.interface = replace(job.loaded.interface, task=task)
 
 
 def assemble(job: Compilation) -> None:
@@ -272,9 +271,9 @@ def _simulate_again(job: Compilation, plan: Plan) -> Prepared:
 
 STAGES: tuple[StageFunction, ...] = (
     load,
+    recognize_task,
     partition,
     judge,  # `check` ends here.
-    recognize_task,
     assemble,
     check_equivalence,
     set_io_precisions,  # The built-in sample, which is a plan already, starts here.

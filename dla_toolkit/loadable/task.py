@@ -11,7 +11,7 @@ from dla_toolkit.errors import InputError
 TaskKind = Literal["detect", "segment", "pose", "obb", "classify", "semantic", "embed", "dense"]
 DETECTORS: tuple[TaskKind, ...] = ("detect", "segment", "pose", "obb")
 
-CurveName = Literal["identity", "sigmoid", "exp", "square", "sigmoid_squared"]
+CurveName = Literal["identity", "sigmoid", "exp", "sigmoid_squared"]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Size = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -119,6 +119,8 @@ class TaskSpec(_Record, frozen=True, kw_only=True):
     objectness: bool = False
     keypoint_shape: tuple[_Size, _Size] | None = None
     selects: bool = False
+    numbered_rows: _Count = 0
+    """The batch's size, if as in YOLOv7 its detections share a table of picture number, box, class and confidence."""
     selection: SelectionRule | None = None
     """The graph's own, where ours is known to give the same."""
     head: Head | None = None

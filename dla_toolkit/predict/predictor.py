@@ -22,7 +22,7 @@ from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import Preprocess
-from dla_toolkit.loadable.task import SelectionRule, TaskKind, TaskSpec
+from dla_toolkit.loadable.task import DETECTORS, SelectionRule, TaskKind, TaskSpec
 from dla_toolkit.predict.packed import PackedHead, Passing, is_packed_at_end, without_tail
 from dla_toolkit.runtime.options import PoolOptions
 from dla_toolkit.runtime.pool import Pool
@@ -114,11 +114,14 @@ class Predictor:
                 picture = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
                 task = find_task(self.loadable, asked, pool.contexts[0].trace(self._filled([Frame(picture, "rgb")])))
         if not task:
-            outputs = ", ".join(shape_text(tensor.shape) for tensor in self.interface.outputs)
+            shape = shape_text(self.interface.outputs[0].shape)
+            what = (
+                f"a YOLO head for {asked}" if asked in DETECTORS else f"for {asked}" if asked else "a head that we know"
+            )
+            cure = "Give" if asked else f"Say what it is for with {option('task')}, or give"
             raise InputError(
-                f"The outputs of {self.loadable.name} ({outputs}) are not {f'those of {asked}' if asked else 'known'} "
-                f"to us. Say what a classifier, a segmenter or a plain tensor is for with {option('task')}; for any "
-                "other head, give Predictor a function as decode=."
+                f"The first output of the loadable {self.loadable.name} is {shape}, which is not {what}. {cure} "
+                "Predictor a function that reads it, as decode=."
             )
         return task
 

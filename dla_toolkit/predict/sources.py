@@ -111,7 +111,7 @@ def _picture_items(
         for path, name, pages in zip(paths, names, targets, strict=True):
             for number, (picture, target) in enumerate(zip(reader.read(path), pages, strict=True)):
                 origin = {"source": str(name)} | ({"frame": number} if len(pages) > 1 else {})
-                yield _Item(picture, origin, functools.partial(_save_drawing, target))
+                yield _Item(picture, origin, functools.partial(save_drawing, path=target))
 
     return items(), len(drawings)
 
@@ -122,8 +122,10 @@ def _drawing_paths(named: Path, pages: int) -> list[Path]:
     return [Path(f"{named}.{page:0{len(str(pages - 1))}}.png") for page in range(pages)]
 
 
-def _save_drawing(path: Path, picture: Image.Image) -> None:
+def save_drawing(picture: Image.Image, path: Path) -> None:
     """Signs it, so that a later run can tell it from a photograph."""
+    if path.suffix.lower() not in _KEPT_FORMATS:
+        raise InputError(f"Cannot write {path}: a drawing's name ends in {' or '.join(_KEPT_FORMATS)}.")
     content, exif = io.BytesIO(), Image.Exif()
     exif[ExifTags.Base.Software] = _SOFTWARE
     picture.save(content, _KEPT_FORMATS[path.suffix.lower()], exif=exif, quality=90, compress_level=1)

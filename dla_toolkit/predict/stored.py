@@ -1,17 +1,18 @@
 """The task of a loadable whose manifest has none, as far as its host part, its metadata and one run can tell."""
 
-import ast
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 from msgspec.structs import replace
 
 from dla_toolkit.loadable.bundle import Loadable
-from dla_toolkit.loadable.manifest import HostPart, Interface
-from dla_toolkit.loadable.task import DETECTORS, TaskKind, TaskSpec, stated_names
+from dla_toolkit.loadable.manifest import HostPart
+from dla_toolkit.loadable.task import DETECTORS, TaskKind, TaskSpec
 from dla_toolkit.onnx_session import open_session
 from dla_toolkit.tasks.plain import IMAGENET_CLASSES, picture_size, plain_task, stated_kind, with_names
-from dla_toolkit.tasks.probing import identify
+from dla_toolkit.tasks.probing import UnlikeHeadError, identify
+from dla_toolkit.tasks.stated import stated_detector
 from dla_toolkit.types import Array
 
 
@@ -22,7 +23,9 @@ def find_task(loadable: Loadable, asked: TaskKind | None, traced: Mapping[str, A
     output = traced[interface.outputs[0].name]
     task = None
     if asked in (None, *DETECTORS):
-        task = _probed(loadable, traced) or _selecting(interface)
+        with suppress(UnlikeHeadError):
+            stated = asked or _exported_with_selection(interface.metadata)
+            task = _probed(loadable, traced) or (stated_detector(stated, interface) if stated else None)
     is_imagenets = output.ndim == 2 and output.shape[1] in IMAGENET_CLASSES
     kind = asked or stated_kind(interface.metadata) or ("classify" if is_imagenets else None)
     if not task and kind and kind not in DETECTORS:
@@ -55,27 +58,7 @@ def _probed(loadable: Loadable, traced: Mapping[str, Array]) -> TaskSpec | None:
     return replace(task, dla_head=task.head)
 
 
-def _selecting(interface: Interface) -> TaskSpec | None:
-    """An export by Ultralytics that says that it ends with its own selection, and has the rows of one."""
-    metadata, size = interface.metadata, picture_size(interface)
-    kind = next((kind for kind in DETECTORS if kind == metadata.get("task")), None)
-    if not (size and kind and (metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", ""))):
-        return None
-    rows, *others = interface.outputs
-    try:
-        points, sides = map(int, ast.literal_eval(metadata["kpt_shape"])) if kind == "pose" else (0, 0)
-        extras = others[0].shape[1] if kind == "segment" else 1 if kind == "obb" else points * sides
-    except (LookupError, ValueError, SyntaxError, TypeError):
-        return None
-    if len(rows.shape) != 3 or rows.shape[2] != 6 + (extras or 0):
-        return None
-    return TaskSpec(
-        kind=kind,
-        outputs=tuple(tensor.name for tensor in interface.outputs[: 1 + (kind == "segment")]),
-        input_size=size,
-        classes=len(stated_names(metadata)),
-        channels_last=True,
-        boxes="xywh" if kind == "obb" else "xyxy",
-        keypoint_shape=(points, sides) if points else None,
-        selects=True,
-    )
+def _exported_with_selection(metadata: Mapping[str, str]) -> TaskKind | None:
+    """The task of an export by Ultralytics that ends with its own selection, which hides its head from probing."""
+    selects = metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
+    return next((kind for kind in DETECTORS if selects and kind == metadata.get("task")), None)

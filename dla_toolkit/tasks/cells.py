@@ -23,7 +23,6 @@ FUNCTIONS: dict[CurveName, Callable[[Array], Array]] = {
     "identity": lambda x: x,
     "sigmoid": sigmoid,
     "exp": lambda x: np.exp(np.minimum(x, _LARGEST_EXPONENT)),
-    "square": np.square,
     "sigmoid_squared": lambda x: np.square(sigmoid(x)),
 }
 

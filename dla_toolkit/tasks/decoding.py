@@ -46,16 +46,17 @@ def decode(
     output = np.asarray(outputs[task.outputs[0]])
     if not task.is_detector:
         return decode_plain(task, output)
-    prototypes = outputs[task.outputs[1]] if task.kind == "segment" else [None] * len(output)
+    table = table_of(task, outputs)
+    prototypes = outputs[task.outputs[1]] if task.kind == "segment" else [None] * len(table)
     decoder = TableDecoder(task, SelectionRule(confidence=confidence, iou=iou, limit=limit, multi_label=multi_label))
-    return [decoder.from_rows(*each) for each in zip(table_of(task, outputs), prototypes, strict=True)]
+    return [decoder.from_rows(*each) for each in zip(table, prototypes, strict=True)]
 
 
 def decode_plain(task: TaskSpec, output: Array) -> list[Any]:
     """The same for a task that is no detector's, from its one output."""
     if task.kind == "classify":
         rows = output.reshape(-1, output.size // len(output) if output.ndim > 1 else output.size).astype(np.float32)
-        return [Classification(_probabilities(task, row), task.class_names) for row in rows]
+        return [Classification(_probabilities(task, row), task.class_names, row) for row in rows]
     return [_segmentation(task, each) for each in output] if task.kind == "semantic" else list(output)
 
 
@@ -69,6 +70,9 @@ def select(found: Detections, rule: SelectionRule) -> Detections:
 def table_of(task: TaskSpec, outputs: Mapping[str, Array]) -> Array:
     """A detector's output as (batch, rows, columns)."""
     table = np.asarray(outputs[task.outputs[0]], np.float32)
+    if task.numbered_rows:  # The other pictures' rows get no confidence.
+        is_own = table[:, :1] == np.arange(task.numbered_rows)[:, None, None]
+        table = table[:, [1, 2, 3, 4, 6, 5]] * is_own
     return table if task.channels_last else table.transpose(0, 2, 1)
 
 

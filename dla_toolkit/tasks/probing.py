@@ -33,6 +33,10 @@ class _Source(NamedTuple):
     curve: Curve
 
 
+class UnlikeHeadError(Exception):
+    """A tail has the parts of a head that we know, but its arithmetic is another."""
+
+
 class _UnknownHeadError(Exception):
     pass
 
@@ -40,7 +44,7 @@ class _UnknownHeadError(Exception):
 def identify(
     tail: Tail, shapes: Mapping[str, Shape], output: str, input_size: tuple[int, int], prototypes: Mapping[str, Shape]
 ) -> TaskSpec | None:
-    """The detector that this tail ends, if it is of a kind that we decode. `prototypes` are the other outputs."""
+    """The detector that this tail ends, or None if it shows no head. `prototypes` are the other outputs."""
     if not shapes or any(len(shape) != 4 for shape in shapes.values()):
         return None
     random = np.random.default_rng(0)
@@ -69,7 +73,9 @@ def identify(
             continue
         tensors = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
         table = tail(tensors)
-        return next((task for task in guesses if _agrees(task, tensors, table)), None)
+        if confirmed := next((task for task in guesses if _agrees(task, tensors, table)), None):
+            return confirmed
+        raise UnlikeHeadError
     return None
 
 
@@ -207,7 +213,7 @@ def _run(channels: list[tuple[str, int]]) -> ChannelRun:
 
 def _size_gain(size: Curve) -> float:
     """YOLOv5 squares twice the Sigmoid. With that apart, the anchors are those that it publishes."""
-    return 4.0 if size.function in ("square", "sigmoid_squared") else 1.0
+    return 4.0 if size.function == "sigmoid_squared" else 1.0
 
 
 def _in_cells(curve: Curve, stride: int) -> Curve:

@@ -166,6 +166,8 @@ class Classification:
 
     probabilities: Array
     names: Mapping[int, str] = field(default_factory=dict)
+    scores: Array | None = None
+    """The model's own output, before any Softmax of ours."""
 
     @property
     def class_id(self) -> int:

@@ -29,6 +29,7 @@ def interface_of(path, **options):
         ("v8-obb", {"kind": "obb", "classes": 3}),
         ("26-end-to-end", {"kind": "detect", "selects": True, "selection": SelectionRule(limit=40, multi_label=True)}),
         ("v5", {"kind": "detect", "classes": 3, "objectness": True, "channels_last": True}),
+        ("v7-nms", {"kind": "detect", "selects": True, "numbered_rows": 1}),
         ("x", {"kind": "detect", "boxes": "xywh", "objectness": True}),
         ("x-undecoded", {"kind": "detect", "boxes": "raw", "objectness": True}),
     ],
@@ -36,6 +37,14 @@ def interface_of(path, **options):
 def test_each_head_is_recognized_with_no_metadata(tmp_path, head, expected):
     task = interface_of(yolos.HEADS[head](tmp_path / "m.onnx")).task
     assert {name: getattr(task, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize("head", ["v8", "x-undecoded", "26-end-to-end"])
+def test_a_split_detector_is_cut_at_its_head(tmp_path, head):
+    model = yolos.HEADS[head](tmp_path / "m.onnx")
+    plan = run_until(pipeline.assemble, model, allow_host=True, precision="int8").float_plan
+    body, _ = plan.parts
+    assert {binding.name for binding in body.outputs} == set(plan.interface.task.head.tensors)
 
 
 def test_anchors_come_from_the_graph(tmp_path):
@@ -119,3 +128,12 @@ def test_metadata_gives_the_names_and_the_preprocessing(tmp_path):
 @pytest.mark.parametrize("text", ["", "7", "{1: 'a'}", "__import__('os')", "{'a': 0}", "(" * 500])
 def test_names_that_cannot_be_read_are_left_out(text):
     assert stated_names({"names": text}) == ()
+
+
+def test_a_table_that_the_graph_cannot_confirm_is_read_only_on_the_users_word(tmp_path, caplog):
+    net = Tiny()
+    features = net.ReduceMean(net.conv(net.input(1, 3, 64, 64), 4), keepdims=0)
+    path = net.save(tmp_path / "m.onnx", net.Add(features, np.zeros((1, 7, 84), np.float32)))
+    assert interface_of(path).task is None
+    assert str(interface_of(path, task="detect").task) == "detect, 3 classes"
+    assert "does not confirm" in caplog.text

@@ -1,13 +1,14 @@
 """Detectors' heads: cuts the tail from the graph for probing, and reads any selection that the graph makes itself."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
 from dla_toolkit.compiler.execute.session import OrtSession
-from dla_toolkit.compiler.ir.ops import CONVOLUTIONS, SHUFFLES
+from dla_toolkit.compiler.ir.ops import CONVOLUTIONS, PRODUCTS, SHUFFLES
 from dla_toolkit.compiler.ir.query import (
     activations,
     after_discontinuity,
@@ -18,33 +19,45 @@ from dla_toolkit.compiler.ir.query import (
     name_of,
     optional_input,
     reads,
+    size,
     static_shape,
 )
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.task import Head, SelectionRule, TaskSpec
 from dla_toolkit.tasks.decoding import CellDecoder, decode
-from dla_toolkit.tasks.probing import identify
+from dla_toolkit.tasks.probing import UnlikeHeadError, identify
 from dla_toolkit.tasks.results import Detections
 from dla_toolkit.types import Array
 
 _OBJECTS_A_LEVEL = 24
+_MOST_FIXED_WEIGHTS = 64
+_NUMBERED_ROW = 7
+_UNLIMITED = 1 << 20
 
 
 class _Tail:
-    """The nodes that make `output` of the nearest tensors that satisfy `is_start`."""
+    """The nodes that make `output` of the last convolutions' results."""
 
-    def __init__(self, model: ir.Model, output: ir.Value, is_start: Callable[[ir.Value], bool]) -> None:
+    def __init__(self, model: ir.Model, output: ir.Value) -> None:
         found, seen, waiting = set(), set(), [output]
         while waiting:
             if (value := waiting.pop()) not in seen:
                 seen.add(value)
-                if not is_start(value) and (node := value.producer()):
+                if not _is_prediction(value) and (node := value.producer()):
                     found.add(node)
                     waiting += reads(node)
         self.model, self.output, self.nodes = model, output, [node for node in model.graph if node in found]
         outside = dict.fromkeys(value for node in self.nodes for value in reads(node) if value.producer() not in found)
         self.inputs = [value for value in outside if not is_constant(value)]
         self._weights = [value for value in outside if is_constant(value)]
+
+    def only_decodes(self) -> bool:
+        """Whether it starts from feature maps, and has no trained layers, as a transformer's decoder would."""
+        weights = (
+            value for node in self.nodes if node.op_type in PRODUCTS for value in reads(node) if is_constant(value)
+        )
+        are_maps = all(len(static_shape(value) or ()) == 4 and not value.is_graph_input() for value in self.inputs)
+        return bool(self.nodes) and are_maps and all(size(value) <= _MOST_FIXED_WEIGHTS for value in weights)
 
     def session(self) -> Callable[[Mapping[str, Array]], Array]:
         opsets = dict(self.model.opset_imports)
@@ -54,37 +67,28 @@ class _Tail:
         session = OrtSession(ir.Model(view.clone(), ir_version=self.model.ir_version))
         return lambda tensors: session(tensors)[name_of(self.output)]
 
-    def identify(self, output: str, input_size: tuple[int, int]) -> TaskSpec | None:
-        """`output` names the model's output, which is the table or a selection from it."""
-        if not self.nodes or any(
-            len(static_shape(value) or ()) != 4 or value.is_graph_input() for value in self.inputs
-        ):
-            return None
-        shapes = {name_of(value): dims(value) for value in self.inputs}
-        others = {name_of(value): static_shape(value) or () for value in self.model.graph.outputs}
-        try:
-            return identify(self.session(), shapes, output, input_size, others)
-        except InputError:  # ONNX Runtime lacks one of its operators, which the build will say.
-            return None
 
-
-def find_detector(model: ir.Model, input_size: tuple[int, int], last_host_part: Collection[ir.Node]) -> TaskSpec | None:
-    """The first output that is a known detector's, if any is."""
+def find_detector(model: ir.Model, input_size: tuple[int, int]) -> TaskSpec | None:
+    """The first output that is a known detector's, if any is. Raises UnlikeHeadError if it only looks so."""
+    others = {name_of(value): static_shape(value) or () for value in model.graph.outputs}
     for output in model.graph.outputs:
-        if len(output.shape or ()) != 3:
+        if len(output.shape or ()) != 3 and (output.shape or [0])[-1] != _NUMBERED_ROW:
             continue
-        whole = _Tail(model, output, _is_prediction)
-        if (table := _table_in(whole)) is None:
+        whole = _Tail(model, output)
+        if not whole.only_decodes() or (table := _table_in(whole)) is None:
             continue
-        task = _Tail(model, table, _is_prediction).identify(name_of(output), input_size)
-        if task and table is not output:
-            task = _with_selection(task, whole)
-        if task:
-            is_replaceable = set(last_host_part) >= {table.producer(), output.producer()}
-            if is_replaceable and (task.selection or not task.selects):
-                task = replace(task, dla_head=_head_at(task, model, table, set(last_host_part)))
-            return task
+        tail = _Tail(model, table)
+        shapes = {name_of(value): dims(value) for value in tail.inputs}
+        with suppress(InputError):  # ONNX Runtime lacks one of its operators, which the build will say.
+            if task := identify(tail.session(), shapes, name_of(output), input_size, others):
+                return task if table is output else _with_selection(task, whole)
     return None
+
+
+def decoding_nodes(model: ir.Model, task: TaskSpec | None) -> list[ir.Node]:
+    """All that follows a recognized detector's head."""
+    outputs = (value for value in model.graph.outputs if task and task.head and value.name == task.outputs[0])
+    return [node for output in outputs for node in _Tail(model, output).nodes]
 
 
 def _is_prediction(value: ir.Value) -> bool:
@@ -103,7 +107,7 @@ def _table_in(tail: _Tail) -> ir.Value | None:
     """The output, or if the graph selects, the first tensor that has all of every cell."""
     selected = after_discontinuity(tail.nodes)
     if name_of(tail.output) not in selected:
-        return tail.output
+        return tail.output if min((static_shape(tail.output) or (0, 0))[1:]) > 4 else None
     origins = {value: {value} for value in tail.inputs}
     for node in tail.nodes:
         origins.update(dict.fromkeys(node.outputs, set().union(*(origins.get(value, ()) for value in reads(node)))))
@@ -116,26 +120,10 @@ def _table_in(tail: _Tail) -> ir.Value | None:
 
 def _is_decoded(value: ir.Value, tail: _Tail) -> bool:
     """Older heads join their raw levels first, and split them again to decode."""
-    return any(node.op_type == "Sigmoid" for node in _Tail(tail.model, value, _is_prediction).nodes)
+    return any(node.op_type == "Sigmoid" for node in _Tail(tail.model, value).nodes)
 
 
-def _head_at(task: TaskSpec, model: ir.Model, table: ir.Value, host_part: Collection[ir.Node]) -> Head | None:
-    """The head as the host part gets it, which may be after the DLA has applied its Sigmoids."""
-    tail = _Tail(model, table, lambda value: value.producer() not in host_part or _is_prediction(value))
-    if task.head is None or any(value.producer() in host_part for value in tail.inputs):
-        return None
-    if set(map(name_of, tail.inputs)) == set(task.head.tensors):
-        return task.head
-    found = tail.identify(task.outputs[0], task.input_size)
-    is_same = found and (found.kind, found.classes, found.boxes == "raw") == (
-        task.kind,
-        task.classes,
-        task.boxes == "raw",
-    )
-    return found.head if found and is_same else None
-
-
-def _with_selection(table_task: TaskSpec, whole: _Tail) -> TaskSpec | None:
+def _with_selection(table_task: TaskSpec, whole: _Tail) -> TaskSpec:
     """The task of a graph that selects, if its rows prove to be the box, confidence, class and extras of cells."""
     assert table_task.head is not None
     head, shape = table_task.head, static_shape(whole.output)
@@ -143,22 +131,21 @@ def _with_selection(table_task: TaskSpec, whole: _Tail) -> TaskSpec | None:
     boxes = "xywh" if table_task.kind == "obb" else "xyxy"
     task = replace(table_task, selects=True, channels_last=True, objectness=False, boxes=boxes)
     tensors = _scene(head, whole.inputs)
-    try:
-        rows = whole.session()(tensors)[:1]
-    except InputError:
-        return None
-    if rows.ndim != 3 or rows.shape[2] != 6 + (extras.count if extras else 0):
-        return None
-    outputs = {name: np.zeros((1, 1, 1, 1)) for name in task.outputs} | {task.outputs[0]: rows}
-    asked = SelectionRule(confidence=0.02, limit=rows.shape[1] if shape is None else shape[1])
-    (theirs,) = decode(task, outputs, confidence=asked.confidence, limit=asked.limit)
+    rows = whole.session()(tensors)
+    if rows.ndim == 2:
+        task = replace(task, numbered_rows=dims(whole.inputs[0])[0])
+    if rows.ndim not in (2, 3) or rows.shape[-1] != 6 + (rows.ndim == 2) + (extras.count if extras else 0):
+        raise UnlikeHeadError
+    outputs = {name: np.zeros((len(rows), 1, 1, 1)) for name in task.outputs} | {task.outputs[0]: rows}
+    asked = SelectionRule(confidence=0.02, limit=shape[-2] if shape else _UNLIMITED)
+    theirs = decode(task, outputs, confidence=asked.confidence, limit=asked.limit)[0]
 
     def ours(selection: SelectionRule) -> Detections:
         decoder = CellDecoder(replace(task, selection=selection), head, asked)
         return decoder.from_tensors(tensors, 0, np.zeros((1, 1, 1)) if task.kind == "segment" else None)
 
     if not len(theirs) or not _among(theirs, ours(replace(asked, multi_label=True))):
-        return None
+        raise UnlikeHeadError
     for selection in _selections(whole.nodes, asked.limit):
         if len(found := ours(selection)) == len(theirs) and _among(theirs, found):
             return replace(task, selection=selection)
@@ -185,6 +172,9 @@ def _selections(nodes: Sequence[ir.Node], limit: int) -> Iterator[SelectionRule]
         return
     ious = [constant(optional_input(node, 3)) for node in suppressions]
     bounds = [constant(node.inputs[1]) for node in nodes if node.op_type == "Greater"]
+    bounds += [constant(optional_input(node, 4)) for node in suppressions]
+    counts = (constant(optional_input(node, 2)) for node in suppressions)
+    limit = max(1, min([limit, *(int(count.item()) for count in counts if count is not None)]))
     for iou in {float(each.item()) for each in ious if each is not None}:
         for least in {float(each.item()) for each in bounds if each is not None and each.size == 1}:
             yield SelectionRule(confidence=least, iou=iou, limit=limit)

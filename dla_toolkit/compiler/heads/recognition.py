@@ -1,6 +1,6 @@
 """A model's task: what `--task` says, else its metadata, else the last layers of its graph."""
 
-from collections.abc import Collection
+import logging
 from typing import Literal
 
 import onnx_ir as ir
@@ -13,22 +13,23 @@ from dla_toolkit.compiler.ir.query import activations, axis_of, dims, made_by, n
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.task import DETECTORS, TaskKind, TaskSpec
 from dla_toolkit.tasks.plain import IMAGENET_CLASSES, picture_size, plain_task, stated_kind, with_names
+from dla_toolkit.tasks.probing import UnlikeHeadError
+from dla_toolkit.tasks.stated import stated_detector
+
+log = logging.getLogger(__name__)
 
 _POOLS = (*GLOBAL_POOLS, "AveragePool", "ReduceMean")
 
 
-def recognize(
-    loaded: Loaded, asked: TaskKind | None = None, last_host_part: Collection[ir.Node] = ()
-) -> TaskSpec | None:
-    """None if the head is not known. A detector's head is also described as the `last_host_part` gets it."""
+def recognize(loaded: Loaded, asked: TaskKind | None = None) -> TaskSpec | None:
+    """None if the head is not known."""
     interface, graph = loaded.interface, loaded.model.graph
     size = picture_size(interface)
-    if size and asked in (None, *DETECTORS) and (task := find_detector(loaded.model, size, last_host_part)):
-        if asked in (None, task.kind):
-            return with_names(task, interface.metadata)
-        raise InputError(
-            f"The model's head is for {task.kind}, not {asked}. Drop {option('task', asked)}.", option="task"
-        )
+    if size and asked in (None, *DETECTORS) and (task := _detector(loaded, size, asked)):
+        if asked not in (None, task.kind):
+            message = f"The model's head is for {task.kind}, not {asked}. Drop {option('task', asked)}."
+            raise InputError(message, option="task")
+        return with_names(task, interface.metadata)
     if asked in DETECTORS:
         raise InputError(
             f"The model's head is not one that we can decode for {asked}: those are YOLOv5's to YOLO26's and YOLOX's, "
@@ -43,6 +44,17 @@ def recognize(
     if task is None and asked:
         raise InputError(f"Output {name_of(output)!r}, of shape {output.shape}, cannot be for {asked}.", option="task")
     return task and with_names(task, interface.metadata)
+
+
+def _detector(loaded: Loaded, size: tuple[int, int], asked: TaskKind | None) -> TaskSpec | None:
+    """The user's word counts where the graph shows no head, and never against one that it shows."""
+    try:
+        task = find_detector(loaded.model, size)
+    except UnlikeHeadError:
+        return None
+    if not task and asked and (task := stated_detector(asked, loaded.interface)):
+        log.warning("The graph does not confirm the head, so its output is read as a YOLO's. Check a few results.")
+    return task
 
 
 def _behind(value: ir.Value, *op_types: str) -> ir.Value:

@@ -14,9 +14,9 @@ from dla_toolkit.loadable.task import ChannelRun, Head
 def with_final_head(plan: Plan) -> Plan:
     """The plan with its task's `dla_head` in the tensors that the last host part now takes, or with none."""
     task, tail = plan.interface.task, plan.parts[-1]
-    if not (task and task.dla_head):
+    if not (task and task.head) or (task.selects and not task.selection):
         return plan
-    head = _followed(task.dla_head, tail.model.graph) if isinstance(tail, HostGraph) else None
+    head = _followed(task.head, tail.model.graph) if isinstance(tail, HostGraph) else None
     return dataclasses.replace(plan, interface=replace(plan.interface, task=replace(task, dla_head=head)))
 
 

@@ -6,7 +6,7 @@ were exported, not as they were bent towards DLA.
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -110,7 +110,8 @@ class Partitioner:
         self._graph = loaded.model.graph
         self._spellings = [] if as_is else find_activations(self._graph)
 
-    def partition(self) -> Partitioning:
+    def partition(self, decoding: Iterable[ir.Node] = ()) -> Partitioning:
+        """A model that needs the host at all has a detector's `decoding` there: few of its cells need it done."""
         refused = {node for node in self._graph if not _has_fixed_form(node)}
         blockers = [finding for node in self._graph if node in refused for finding in self._why_not(node)]
         # All the rest is tried once as a whole, so that every blocker is listed, whatever ends up on the host.
@@ -121,6 +122,7 @@ class Partitioner:
         blockers += in_fp32.findings
         if not refused and all(subgraph.fits for subgraph in subgraphs.values()):
             return self._finish(list(subgraphs.values()), blockers)
+        refused.update(decoding)
         while True:
             blockers += [finding for subgraph in subgraphs.values() for finding in subgraph.blockers]
             refused.update(node for subgraph in subgraphs.values() for node in subgraph.culprits)

@@ -1,0 +1,45 @@
+"""A detector that its user or its exporter vouches for, read by the shape of its output as YOLOs lay theirs out."""
+
+import ast
+import math
+
+from msgspec.structs import replace
+
+from dla_toolkit.loadable.manifest import Interface
+from dla_toolkit.loadable.task import TaskKind, TaskSpec, stated_names
+from dla_toolkit.tasks.plain import picture_size
+
+_PYRAMIDS = ((8, 16, 32), (16, 32), (4, 8, 16, 32), (8, 16, 32, 64))
+_ANCHORS = 3
+
+
+def stated_detector(kind: TaskKind, interface: Interface) -> TaskSpec | None:
+    """None if the outputs have no such shape. A grid's number of cells tells the layouts apart."""
+    (table, *others), size, classes = interface.outputs, picture_size(interface), len(stated_names(interface.metadata))
+    if not size or len(table.shape) != 3:
+        return None
+    try:
+        points, sides = map(int, ast.literal_eval(interface.metadata["kpt_shape"])) if kind == "pose" else (0, 0)
+        extras = (others[0].shape[1] or 0) if kind == "segment" else 1 if kind == "obb" else points * sides
+    except (LookupError, ValueError, SyntaxError, TypeError):
+        return None
+    task = TaskSpec(
+        kind=kind,
+        outputs=tuple(tensor.name for tensor in interface.outputs[: 1 + (kind == "segment")]),
+        input_size=size,
+        keypoint_shape=(points, sides) if points else None,
+    )
+    cells = [sum(math.prod(-(-side // stride) for side in size) for stride in strides) for strides in _PYRAMIDS]
+    rows, columns = (side or 0 for side in table.shape[1:])
+    if columns in cells:
+        room = rows - 4 - extras
+    elif rows / _ANCHORS in cells:
+        task, room = replace(task, channels_last=True, objectness=True), columns - 5 - extras
+    elif columns == 6 + extras:
+        return replace(
+            task, classes=classes, channels_last=True, boxes="xywh" if kind == "obb" else "xyxy", selects=True
+        )
+    else:
+        return None
+    fits = classes in (0, room) or (kind == "detect" and classes < room)  # Then the rest are extras, left unread.
+    return replace(task, classes=classes or room) if fits and room > 0 else None
