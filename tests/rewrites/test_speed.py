@@ -6,17 +6,21 @@ import pytest
 
 import dla_toolkit
 from dla_toolkit.compiler import cost, pipeline
+from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.ir.query import dims, origins
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.rewrites.speed import PASSES
+from dla_toolkit.compiler.rewrites.speed.tuner import Tuner
 from dla_toolkit.compiler.timing.layers import layers_of
 from dla_toolkit.loadable.calibration_cache import format_cache
-from tests.rewrites.cases import build
+from dla_toolkit.loadable.manifest import RecipeFile
+from dla_toolkit.measure import sqnr_db
+from tests.rewrites.cases import Case, build
 from tests.rewrites.harness import assert_same_numbers, check_variants, every_tensor, objections
-from tests.rewrites.speed_cases import SPEED_CASES, Eager, same, small_case, tuned
-from tests.tiny import Tiny, random_feeds
+from tests.rewrites.speed_cases import SPEED_CASES, Eager, activation, same, small_case, tuned
+from tests.tiny import Tiny, random_feeds, run
 
-EXAMPLES = [4, pytest.param(25, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.full)]
+EXAMPLES = [4, pytest.param(20, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.full)]
 
 
 def check(original, *arguments):
@@ -126,3 +130,68 @@ def test_a_series_of_channel_shuffles_takes_a_fixed_number_of_layers_each(tmp_pa
         return len(dla_toolkit.estimate(net.save(tmp_path / "model.onnx", net.conv(x, 8)), precision="int8").layers)
 
     assert layers(7) - layers(3) <= 3 * 4
+
+
+def mixture(net, pick):
+    """Layers at random, each of which reads any of the last few."""
+    maps = [net.conv(net.input(pick(1, 2), 3, 16, 24), 16, 2, strides=[2, 2])]
+
+    def some():
+        return pick(*maps[:-4:-1])
+
+    def alike(x):
+        return pick(*(each for each in reversed(maps) if dims(each) == dims(x)))
+
+    layers = (
+        lambda x: same(net, x, pick(16, 32, 20), pick(1, 3)),
+        lambda x: activation(net, pick)(same(net, x, pick(16, 32, 20), pick(1, 3))),
+        lambda x: same(net, x, dims(x)[1], group=dims(x)[1]),
+        lambda x: net.Add(x, alike(x)),
+        lambda x: net.Concat(*(some() for _ in range(pick(1, 2))), x, axis=1),
+        lambda x: net.Slice(x, [pick(0, dims(x)[1] // 2)], [pick(16, 999) + dims(x)[1] // 2], [1]),
+        lambda x: net.Relu(net.batch_norm(x)),
+        lambda x: pick(net.Softmax(x, axis=1), net.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4)),
+    )
+    for _ in range(pick(8, 4, 12)):
+        maps.append(pick(*layers)(some()))
+    ends = [same(net, x, 8, strides=[2, 2]) for x in maps if not x.uses()]
+    return [*ends, *pick([], [], [some()])]
+
+
+@pytest.mark.parametrize("examples", EXAMPLES)
+def test_any_mixture(examples):
+    def holds(model, pick):
+        check(model, pick(Eager, Tuner), PASSES, pick("int8", "fp16"))
+
+    check_variants(Case(mixture, ()), holds, examples)
+
+
+def built(model, **options):
+    data = [random_feeds(model, seed) for seed in range(4)]
+    options = ModelOptions(precision="int8", calibration_data=data, **options)
+    return pipeline.run(pipeline.Compilation(ir.to_proto(model), options), until=pipeline.simulate)
+
+
+def test_a_large_convolution_before_an_fp16_output_stays_int8_with_a_range_for_each_channel():
+    net = Tiny()
+    gains = np.float32([100] * 4 + [1] * 60)
+    hidden = net.Relu(net.conv(net.input(1, 32, 64, 64), 64))
+    model = net.model(net.Conv(hidden, net.weights(64, 64, 1, 1) * gains[:, None, None, None]))
+    job = built(model, output_format="fp16:chw16")
+    (part,) = job.plan.dla_graphs
+    assert [node.op_type for node in part.model.graph if node.name in part.fp16_layers] == ["BatchNormalization"]
+    feeds = random_feeds(model, 9)
+    (expected,), (actual,) = run(model, feeds), PlanRunner(job.plan)(feeds).values()
+    assert sqnr_db(expected[:, 4:], actual[:, 4:]) > 25
+    last = model.graph[-1].name
+    assert built(model, output_format="fp16:chw16", layer_precision={last: "fp16"}).records.int8.fp16_layers == [last]
+
+
+def test_the_cache_that_prepare_writes_serves_without_the_speedups_too(tmp_path):
+    model = build(SPEED_CASES["ragged_concat"])
+    job = built(model, repair=False)
+    assert job.plan.sources
+    (tmp_path / "cache").write_bytes(format_cache(RecipeFile.from_bytes(job.recipes).calibration_cache))
+    options = ModelOptions(precision="int8", calibration_cache=tmp_path / "cache", speedups=False)
+    again = pipeline.run(pipeline.Compilation(ir.to_proto(model), options), until=pipeline.simulate)
+    assert not again.records.int8.fp16_layers

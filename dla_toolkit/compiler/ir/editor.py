@@ -19,6 +19,7 @@ Operand = ir.Value | Array | Sequence[int] | float | None
 USERS_NAMES = "dla_toolkit.users_names"
 """In a graph's `meta`: the tensors of the whole model. A part must not give their names to tensors of its own."""
 _SHAPE_DATA_ITEMS = 64
+_OPERANDS = {"Relu": 1, "Sigmoid": 1, "HardSwish": 1, "Add": 2, "Mul": 2}
 
 
 class Editor:
@@ -91,7 +92,7 @@ class Editor:
         while values and values[-1] is None:
             values.pop()
         results = [ir.Value(name=self.fresh_name(f"{name}_output")) for _ in range(outputs)]
-        node = ir.node(op_type, values, attributes, outputs=results, name=name, version=version)
+        node = ir.node(op_type, values, _as_attributes(attributes), outputs=results, name=name, version=version)
         infer_outputs(node, node.version or self._opset)
         if self.place:
             set_origins(node, origins(self.place))
@@ -209,6 +210,16 @@ class Editor:
         return {name: name_of(value) for value, names in living for name, same in names.items() if same == same_order}
 
 
+def _as_attributes(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lists of integers are typed here: onnx-ir takes longer over one than over the rest of a node."""
+    return {
+        name: ir.AttrInt64s(name, value)
+        if isinstance(value, list | tuple) and value and all(type(each) is int for each in value)
+        else value
+        for name, value in given.items()
+    }
+
+
 def keeps_flat_order(node: ir.Node) -> bool:
     """True of every kind of Reshape, and of a Transpose that moves only dimensions of 1."""
     if node.op_type != "Transpose":
@@ -225,8 +236,19 @@ def permutation(transpose: ir.Node) -> tuple[int, ...]:
     return tuple(stated or reversed(range(len(dims(transpose.inputs[0])))))
 
 
+def _keeps_shape(node: ir.Node) -> bool:
+    """True of most of a network's nodes, for which ONNX need not be asked."""
+    if _OPERANDS.get(node.op_type) != len(node.inputs) or len(node.outputs) != 1 or node.attributes or node.domain:
+        return False
+    shapes = {static_shape(value) if value and value.dtype == ir.DataType.FLOAT else None for value in node.inputs}
+    return len(shapes) == 1 and None not in shapes
+
+
 def infer_outputs(node: ir.Node, opset: int) -> None:
     """Ask ONNX for the outputs' types and shapes, if the inputs' types are known. ONNX raises for a misfit."""
+    if _keeps_shape(node):
+        node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape(dims(node.inputs[0]))
+        return
     types, data = {}, {}
     for value in reads(node):
         if value.type is None:

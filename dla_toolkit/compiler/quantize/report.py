@@ -36,6 +36,9 @@ def calibration_cache(
     for part, scales in (*zip(plan.dla_graphs, true_scales, strict=True), *rescaled):
         cache.update(with_unstored_scales(part.model, scales, int8_policy(part)))
     moved = {**plan.reordered, **plan.aliases}
+    # The tensors from before the rewrites for time too, for a build in which other options keep them.
+    before = sorted((cache[new], old) for new, olds in plan.sources.items() if new in cache for old in olds)
+    cache = {**{old: scale for scale, old in before}, **cache}
     return {**{gone: cache[kept] for gone, kept in moved.items() if kept in cache}, **cache}
 
 

@@ -161,11 +161,15 @@ class Rewriter(Builder):
         # The reshapes that we put round a layer come and go, and are no news about that layer.
         users = [node for node in removed if node.op_type not in SHUFFLES or name_of(node) in origins(node)]
         names = [name for node in users for name in origins(node)]
-        for name in names:
-            self._applied.setdefault(name, {})[entry.remedy] = None
+        self.note(names, entry.remedy)
         if self.added:
             set_origins(self.added[-1], (*origins(self.added[-1]), *names))
         self.hand_over_names()
+
+    def note(self, names: Sequence[str], remedy: str) -> None:
+        """Record what was done to these nodes of the user's."""
+        for name in names:
+            self._applied.setdefault(name, {})[remedy] = None
 
     def hand_over_names(self) -> None:
         """A copy takes the name of its original, once that is gone."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dla_toolkit import build_loadable
 from dla_toolkit.compiler.estimating import stored_layers
 from dla_toolkit.compiler.rewrites.dla import rewrite_for_parser
 from dla_toolkit.compiler.rewrites.speed.tuner import Tuner
@@ -18,12 +19,16 @@ from tests.tiny import Tiny, random_feeds
 NOISE = 1.02
 
 
-def compare(dla, question, plans):
-    """`plans` has the model and its formats for each form, ours first."""
+def as_it_stands(dla, model, *formats):
+    return dla.compile(plan_of(model, *formats, scales=SCALE))
+
+
+def compare(dla, question, plans, make=as_it_stands):
+    """For each form, ours first, `plans` has the model and whatever else `make` builds it with."""
     times = {}
-    for form, (model, *formats) in plans.items():
+    for form, (model, *settings) in plans.items():
         feeds = random_feeds(model)
-        loadable = attempt(dla.compile, plan_of(model, *formats, scales=SCALE))
+        loadable = attempt(make, dla, model, *settings)
         if isinstance(loadable, str):
             yield expect(f"{question}, {form}: builds", loadable, True)
             continue
@@ -49,6 +54,20 @@ def speed_of_formats(dla):
     side = 640 if dla.on_board else 16
     yield from compare(dla, "an RGB input", {each: (stem(side), each) for each in ("dla_hwc4", "dla_linear", "chw32")})
     yield from compare(dla, "an output", {each: (head(side // 8), None, each) for each in ("chw32", "dla_linear")})
+
+
+@probe(mixers=())
+def speed_of_an_fp16_output(dla):
+    def make(dla, model, speedups):
+        options = {"calibration_data": [random_feeds(model)], "output_format": "fp16:chw16", "speedups": speedups}
+        return build_loadable(model, target=dla.target, precision="int8", **options)
+
+    def model():
+        net = Tiny()
+        return net.model(net.conv(net.Relu(net.conv(net.input(1, 32, side, side), 64)), 80))
+
+    side = 80 if dla.on_board else 24
+    yield from compare(dla, "an FP16 output", {"by a scale": (model(), True), "by the Conv": (model(), False)}, make)
 
 
 def shuffled(side, *, by_conv):

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.rewrites.driver import Rewritten
-from dla_toolkit.compiler.rewrites.speed import concats, linear, pixels, slices
+from dla_toolkit.compiler.rewrites.speed import concats, linear, outputs, pixels, slices
 from dla_toolkit.compiler.rewrites.speed.tuner import Speedup, Tuner
 from dla_toolkit.compiler.rules import Target
 
@@ -30,4 +30,9 @@ def rewrite_for_speed(model: ir.Model, target: Target, options: ModelOptions, *,
     tuner = Tuner(model, target, options)
     for speedups in PASSES:
         tuner.tune([entry for entry in speedups if not (is_quantized and entry in _NEW_WEIGHTS)])
+    asked = options.io_format("output")
+    is_equalized = options.repair and options.calibration_cache is None and not is_quantized
+    if asked and asked.precision == "fp16" and is_equalized:
+        for output in list(model.graph.outputs):
+            outputs.scale_into_fp16(tuner, output)
     return dataclasses.replace(tuner.result(), sources=tuner.sources)

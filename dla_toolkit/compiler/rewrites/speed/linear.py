@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from dla_toolkit.compiler.ir.query import activations, dims, made_by, operand, scale_and_shift, sole_consumer
+from dla_toolkit.compiler.ir.query import activations, attribute, dims, made_by, operand, scale_and_shift, sole_consumer
 from dla_toolkit.compiler.rewrites.builders import AxisWindow, bias_of, parameter, windows_of
 from dla_toolkit.compiler.rewrites.dla.elementwise import suits_fp16
 from dla_toolkit.compiler.rewrites.speed.layers import is_by_position
@@ -66,7 +66,8 @@ class Linear(NamedTuple):
 def _private(value: ir.Value) -> Linear | None:
     """The linear layer that makes the value, if it has one reader."""
     node = made_by(value, "Conv", "BatchNormalization", "AveragePool")
-    return Linear.of(node) if node and sole_consumer(value) and len(value.uses()) == 1 else None
+    is_private = sole_consumer(value) and len(value.uses()) == 1
+    return Linear.of(node) if node and is_private and not attribute(node, "ceil_mode") else None
 
 
 def _is_modest(shape: tuple[int, ...], first: Linear, second: Linear) -> bool:

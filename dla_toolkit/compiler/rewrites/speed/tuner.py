@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.ir.editor import Operand
+from dla_toolkit.compiler.ir.ops import SHUFFLES
 from dla_toolkit.compiler.ir.query import activations, dims, made_by, name_of, origins, set_origins, window
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.rewrites.driver import Rewriter, is_plain
@@ -113,8 +114,10 @@ class Tuner(Rewriter):
             read = [value for values in (*gone.values(), *map(activations, self.added)) for value in values]
             before, after = _neighbours(read, swaps.values(), {*gone, *self.added})
             new_ms = self._ms([*before, *self.added, *after])
-            is_allowed = self._keeps_precisions(gone) and all(map(self.fits, self.added))
-            is_allowed = is_allowed and all(self.fits(node) for new in swaps.values() for node in new.consumers())
+            # The rules refuse some layers for what they are next to.
+            beside = (node for added in self.added for node in (*added.predecessors(), *added.successors()))
+            judged = {*self.added, *(node for node in beside if node.op_type in (*SHUFFLES, "Softmax"))}
+            is_allowed = self._keeps_precisions(gone) and all(map(self.fits, judged))
             pixels = self._pixel_inputs(read)
         with _rewiring() as rewire:
             for node in self.added:
@@ -158,8 +161,7 @@ class Tuner(Rewriter):
         for old, new in swaps.items():
             self.replace(old, self.holds(new, old))
         names = [name for maker in makers for node in self.prune(maker) for name in origins(node)]
-        for name in names:
-            self._applied.setdefault(name, {})[entry.remedy] = None
+        self.note(names, entry.remedy)
         # A pattern that named a layer which is gone must still name one.
         named = {name for node in self.added for name in origins(node)}
         set_origins(self.added[-1], (*origins(self.added[-1]), *(name for name in names if name not in named)))
