@@ -204,6 +204,12 @@ def test_a_build_is_about_as_accurate_as_one_with_silu(name):
     assert built_db(ours, **int8) > built_db(silu, **int8) - 3
 
 
+def test_the_cache_that_prepare_writes_builds_the_same_model_again(tmp_path):
+    model = network(OPERATORS["Gelu"][2])
+    folder = dla_toolkit.prepare(model, tmp_path / "prepared", precision="int8", calibration_data=samples(8, seed=0))
+    assert built_db(model, precision="int8", calibration_cache=next(folder.rglob("*.cache"))) > 25
+
+
 def test_the_report_keeps_exact_and_approximate_apart():
     model = network("[g] h = Gelu(x) [swish] y = HardSwish(h)")
     report = dla_toolkit.check(model)

@@ -5,6 +5,7 @@ were exported, not as they were bent towards DLA.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ from dla_toolkit.compiler.rewrites.speed import rewrite_for_speed
 from dla_toolkit.compiler.rules import Finding, Target, judge, limits
 from dla_toolkit.compiler.rules.whole import judge_whole
 from dla_toolkit.errors import InputError
+from dla_toolkit.loadable.calibration_cache import read_cache
 
 Nodes = tuple[ir.Node, ...]
 _FEATURE = 8.0
@@ -132,6 +134,14 @@ class Partitioner:
             if all(subgraph.fits for subgraph in subgraphs.values()):
                 return self._finish([subgraphs.get(nodes, nodes) for nodes, _ in partitions], blockers)
 
+    @functools.cached_property
+    def _scaled_inputs(self) -> set[str]:
+        """The inputs of activations that imported scales may name. A cache that `prepare` wrote names few of them."""
+        cache, names = self._options.calibration_cache, {name_of(each.source) for each in self._spellings}
+        if self._loaded.imported_scales or not names:
+            return names
+        return set() if cache is None else {self._loaded.aliases.get(name, name) for name in read_cache(cache)}
+
     def _assign(self, refused: set[ir.Node]) -> list[Partition]:
         """An activation stays whole: its inner tensors need not suit FP16. Those that go to the host join `refused`."""
         while True:
@@ -199,7 +209,7 @@ class Partitioner:
                 self._target,
                 average_by_conv=options.average_by_conv,
                 exact=options.exact,
-                keep_tensors=bool(self._loaded.imported_scales) or options.calibration_cache is not None,
+                kept=self._scaled_inputs,
             )
             boundary.absorb()
         target, findings = self._guard_ranges(nodes, model.graph)

@@ -1,5 +1,7 @@
 """Rewrites that bring a model within DLA's limits. docs/rewrites.md lists them, and says how to add one."""
 
+from collections.abc import Container
+
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.query import name_of
@@ -126,15 +128,15 @@ PASSES: tuple[tuple[Rewrite, ...], ...] = (
 
 
 def rewrite_for_dla(
-    model: ir.Model, target: Target, *, average_by_conv: bool = False, exact: bool = False, keep_tensors: bool = False
+    model: ir.Model, target: Target, *, average_by_conv: bool = False, exact: bool = False, kept: Container[str] = ()
 ) -> Rewritten:
     """Rewrite a loaded model in place. Its inputs and outputs keep their names and shapes.
 
     With `average_by_conv`, no AveragePool is left, for a compiler that refuses one that the rules allow. With
-    `exact`, nothing is approximated. `keep_tensors` is for imported scales: see `replace_activations`.
+    `exact`, nothing is approximated. `kept` is for imported scales: see `replace_activations`.
     """
     rewriter = Rewriter(model, target)
-    activations.replace_activations(rewriter, exact=exact, keep_tensors=keep_tensors)
+    activations.replace_activations(rewriter, exact=exact, kept=kept)
     return apply_passes(rewriter, average_by_conv=average_by_conv).result()
 
 

@@ -5,6 +5,7 @@ z * gate(z) / c with z = c x, and convolutions take in both factors. So in INT8 
 """
 
 import functools
+from collections.abc import Container
 
 import onnx_ir as ir
 
@@ -22,15 +23,15 @@ __all__ = ["Spelling", "find_activations", "replace_activations"]
 _REMEDY = "write it with Sigmoid, Tanh and products"
 
 
-def replace_activations(rewriter: Rewriter, *, exact: bool, keep_tensors: bool) -> None:
-    """With `keep_tensors`, each activation's input and result stay as they are, for scales that go by their names."""
+def replace_activations(rewriter: Rewriter, *, exact: bool, kept: Container[str]) -> None:
+    """An activation whose input is named in `kept` keeps its input and result as they are, for imported scales."""
     for spelling in reversed(find_activations(rewriter.graph)):  # So each still has its source when its turn comes.
         match = spelling.match
         if exact and (match.deviation or match.activation.forms[-1].bound):
             for node in spelling.nodes:
                 rewriter.offer(_not_exact, node)
         else:
-            replace = functools.partial(_replace, spelling, exact, keep_tensors)
+            replace = functools.partial(_replace, spelling, exact, query.name_of(spelling.source) in kept)
             rewriter.offer(Rewrite(_REMEDY, (), replace), spelling.nodes[-1])
 
 
