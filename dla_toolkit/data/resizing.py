@@ -198,15 +198,19 @@ def _conversion(
     if format not in _YUV_SOURCES:
         if colours != "y":
             return (Samples(0, tuple(map(format.index, colours))),), ()
-        return tuple(Samples(0, (format.index(colour),)) for colour in "rgb"), (_mix(_LUMA["bt601"], 0),)
+        return tuple(Samples(0, (format.index(colour),)) for colour in "rgb"), (_mix(_LUMA["bt601"], 128),)
     red, green, blue = _LUMA[matrix]
     luma, chroma, black = (1.0, 1.0, 0) if full_range else (255 / 219, 255 / 224, 16)
     to_red, to_blue = 2 * (1 - red) * chroma, 2 * (1 - blue) * chroma
-    gains = {"y": (0, 0), "r": (0, to_red), "g": (-to_blue * blue / green, -to_red * red / green), "b": (to_blue, 0)}
-    mixes = tuple(_mix((luma, *gains[colour]), (128 - black) * luma - 128) for colour in colours)
-    return _YUV_SOURCES[format][: len(colours)], mixes
+    (y, u, v), bias = _YUV_SOURCES[format], (128 - black) * luma
+    if colours == "y":
+        return (y,), (_mix((luma, 0, 0), bias),)
+    # The first colour's chroma comes first.
+    (first, a, share_a), (last, b, share_b) = [(v, to_red, red), (u, to_blue, blue)][:: 1 if colours == "rgb" else -1]
+    gains = (a, 0), (-a * share_a / green, -b * share_b / green), (0, b)
+    return (y, first, last), tuple(_mix((luma, *each), bias) for each in gains)
 
 
 def _mix(gains: Sequence[float], bias: float) -> Mix:
-    """For `level - 128 = sum(gain * (sample - 128)) + bias`."""
+    """For `level = sum(gain * (sample - 128)) + bias`."""
     return *(round(gain * (128 << _MIX_SHIFT)) for gain in gains), round((bias + 0.5) * (1 << _MIX_SHIFT))

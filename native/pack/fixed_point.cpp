@@ -32,15 +32,43 @@ std::optional<FixedPoint> with_slope(const Codes& codes, Index stretch, Index ga
   return std::nullopt;
 }
 
-}  // namespace
-
-std::optional<FixedPoint> fit_fixed_point(float gain, float bias, float factor) {
-  Codes codes;
-  for (int level = 0; level < 256; ++level) codes[level] = to_code((level * gain + bias) * factor);
+std::optional<FixedPoint> fit_any(const Codes& codes, double slope) {
   for (Index stretch = kLargestStretch; stretch > kLargestStretch / 2; --stretch) {
-    const double scaled_gain = double{gain} * factor * kOne / stretch;
+    const double scaled_gain = slope * kOne / stretch;
     if (!(std::fabs(scaled_gain) <= Word::max())) break;
     if (const auto found = with_slope(codes, stretch, std::lrint(scaled_gain))) return found;
+  }
+  return std::nullopt;
+}
+
+std::optional<FixedPoint> fit_proportional(const Codes& codes, double slope) {
+  for (Index stretch = 1; stretch * 255 <= Word::max(); ++stretch) {
+    if (!(std::fabs(slope * kProductOne / stretch) <= Word::max())) continue;
+    const Index gain = std::lrint(slope * kProductOne / stretch);
+    const auto code = [&](Index level) {
+      return std::clamp<Index>((level * stretch * gain + kProductOne / 2) >> 15, -128, 127);
+    };
+    Index level = 0;
+    while (level < 256 && code(level) == codes[level]) ++level;
+    if (level == 256) return FixedPoint{std::int16_t(stretch), 0, std::int16_t(gain), 0};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<FixedPoints> fit_fixed_points(const Normalization& normalization, Index channels, float factor) {
+  for (const bool is_proportional : {true, false}) {
+    FixedPoints all{{}, is_proportional};
+    for (Index c = 0; c < channels; ++c) {
+      const float gain = normalization.gain[c], bias = normalization.bias[c];
+      Codes codes;
+      for (int level = 0; level < 256; ++level) codes[level] = to_code((level * gain + bias) * factor);
+      const auto found = (is_proportional ? fit_proportional : fit_any)(codes, double{gain} * factor);
+      if (!found) break;
+      all.channels[c] = *found;
+      if (c + 1 == channels) return all;
+    }
   }
   return std::nullopt;
 }

@@ -26,7 +26,8 @@ class FramePacker {
       : job_(job),
         layout_(job.layout),
         planes_(pixel_channels(layout_) == 1 ? layout_.shape[1] : 1),
-        backwards_(has_whole_pixels(job) && job.array.strides[1] < 0) {
+        backwards_(has_whole_pixels(job) && job.array.strides[1] < 0),
+        is_uniform_(job.array.strides[3] == 0) {
     const bool planar = pixel_channels(layout_) == 1;
     recipe_ = {is_compact(job) ? job.array.strides[3] : 4, {}, planar ? 1 : 4, {}};
     for (int c = 0; c < layout_.shape[1]; ++c) {
@@ -66,7 +67,7 @@ class FramePacker {
     // A normalizer reads a little around the pixels, which at the two ends of the frame it may do only in a copy.
     const Index span = (count + kCount) * recipe_.step + kNormalizerReach;
     if (!is_compact(job_) || from - job_.extent.begin < kNormalizerReach || job_.extent.end - from < span) {
-      collect(from, count, collected + kNormalizerReach);
+      collect(from, is_uniform_ ? kCount : count, collected + kNormalizerReach);
       from = collected + kNormalizerReach;
     }
     if (is_blocked(layout_)) {
@@ -112,10 +113,16 @@ class FramePacker {
     const Normalizer normalizer = shared;
     const Index advance = recipe_.values_per_pixel == 1 ? kCount * recipe_.step : kCount / 4 * recipe_.step;
     Index left = pixels * recipe_.values_per_pixel;
+    Byte last[kVecBytes];
+    if (is_uniform_) {
+      normalizer(from, last);
+      const Vec same = load(last, last + kHalfBytes);
+#pragma GCC unroll 4
+      for (; left >= kCount; left -= kCount, to += kVecBytes) store(to, same);
+    }
 #pragma GCC unroll 2
     for (; left >= kCount; left -= kCount, from += advance, to += kVecBytes) normalizer(from, to);
     if (left == 0) return to;
-    Byte last[kVecBytes];
     normalizer(from, last);
     store(to, masked(load(last, last + kHalfBytes), keep_first(left * kStored)));
     return to + kVecBytes;
@@ -124,16 +131,24 @@ class FramePacker {
   const Job& job_;
   const Layout& layout_;
   Index planes_;
-  bool backwards_;  // The channels of a pixel, as in frame[..., ::-1].
+  bool backwards_;   // The channels of a pixel, as in frame[..., ::-1].
+  bool is_uniform_;  // All of a row's pixels are one, as in a letterbox's padding.
   Recipe recipe_;
   Normalizer normalizers_[4];
 };
 
+template <bool Proportional>
+void pack_in_fixed_point(const Job& job) {
+  if (pixel_channels(job.layout) > 1 || (is_compact(job) && job.array.strides[3] == 1)) {
+    return FramePacker<FixedPointNormalizer<16, Proportional>>(job).pack();
+  }
+  FramePacker<FixedPointNormalizer<4, Proportional>>(job).pack();
+}
+
 inline void pack_frames(const Job& job) {
   if (!job.layout.int8) return FramePacker<FloatNormalizer<false>>(job).pack();
   if (!job.fixed_point) return FramePacker<FloatNormalizer<true>>(job).pack();
-  const bool dense = pixel_channels(job.layout) > 1 || (is_compact(job) && job.array.strides[3] == 1);
-  dense ? FramePacker<FixedPointNormalizer<16>>(job).pack() : FramePacker<FixedPointNormalizer<4>>(job).pack();
+  job.fixed_point->is_proportional ? pack_in_fixed_point<true>(job) : pack_in_fixed_point<false>(job);
 }
 
 }  // namespace dla::pack

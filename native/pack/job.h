@@ -53,7 +53,7 @@ constexpr Index plane_count(const Layout& layout) { return (layout.shape[1] - 1)
 constexpr Index whole_blocks(Index bytes) { return (bytes + kBlockBytes - 1) & -kBlockBytes; }
 
 std::int8_t to_code(float value);
-std::optional<FixedPoint> fit_fixed_point(float gain, float bias, float factor);
+std::optional<FixedPoints> fit_fixed_points(const Normalization& normalization, Index channels, float factor);
 
 // What the kernels find out about values while they convert them.
 //
@@ -84,7 +84,7 @@ struct Job {
   float factor;  // Of INT8: one over the scale to pack, the scale to unpack.
   // For frames alone.
   const Normalization& normalization;
-  const std::optional<std::array<FixedPoint, 4>>& fixed_point;
+  const std::optional<FixedPoints>& fixed_point;
   int frame_channels;
   Survey* survey;  // Null if values are not checked.
 };

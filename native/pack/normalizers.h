@@ -89,7 +89,7 @@ class FloatNormalizer {
 
 // The same codes as FloatNormalizer<true>, with twice the lanes and no conversions.
 // Half a window holds 16 values, or 4 if they are one channel of a colour frame.
-template <int PerHalf>
+template <int PerHalf, bool Proportional>
 class FixedPointNormalizer {
   static constexpr int kWindows = PerHalf == 16 ? 1 : 2;  // For each vector of 16-bit lanes.
 
@@ -100,7 +100,7 @@ class FixedPointNormalizer {
   FixedPointNormalizer(const Job& job, const Recipe& recipe) : advance_(recipe.bytes_for(PerHalf)) {
     for (int i = 0; i < 2 / kWindows; ++i) pickers_[i] = recipe.picker<kWindows>(2, PerHalf, 8 * i);
     const auto per_lane = [&](std::int16_t FixedPoint::* term) {
-      return recipe.per_lane<std::int16_t>([&](int c) { return (*job.fixed_point)[c].*term; });
+      return recipe.per_lane<std::int16_t>([&](int c) { return job.fixed_point->channels[c].*term; });
     };
     stretch_ = per_lane(&FixedPoint::stretch), start_ = per_lane(&FixedPoint::start);
     gain_ = per_lane(&FixedPoint::gain), bias_ = per_lane(&FixedPoint::bias);
@@ -108,9 +108,10 @@ class FixedPointNormalizer {
 
   [[gnu::always_inline]] void operator()(const Byte* from, Byte* to) const {
     const auto words = [&](int i) {
+      if (Proportional) return scale_words(multiply_words(levels(from, i), stretch_), gain_);
       return scale_words(multiply_add_words(levels(from, i), stretch_, start_), gain_, bias_);
     };
-    const Vec codes = shift_to_int8<kFixedPointShift>(words(0), words(1));
+    const Vec codes = shift_to_int8<Proportional ? 0 : kFixedPointShift>(words(0), words(1));
     store(to, kWindows == 1 ? codes : zip_halves(codes));
   }
 

@@ -40,17 +40,6 @@ void check(const Layout& layout) {
   }
 }
 
-std::optional<std::array<FixedPoint, 4>> fit_channels(const Normalization& normalization, Index channels,
-                                                      float factor) {
-  std::array<FixedPoint, 4> all{};
-  for (Index c = 0; c < channels; ++c) {
-    const auto found = fit_fixed_point(normalization.gain[c], normalization.bias[c], factor);
-    if (!found) return std::nullopt;
-    all[c] = *found;
-  }
-  return all;
-}
-
 // The vector kernels move whole blocks, as the DLA does.
 const Kernels& kernels_for(const Layout& layout) {
   return layout.row_stride % kBlockBytes == 0 ? *kernels_in_use.load() : kScalarKernels;
@@ -115,7 +104,8 @@ Packer::Packer(const Layout& layout, double scale, const Normalization& normaliz
   for (const int channel : normalization.source_channel) {
     if (channel < 0 || channel > 3) throw std::invalid_argument("A frame's channels are numbered 0 to 3.");
   }
-  if (layout.int8 && frame_channels() > 0) fixed_point_ = fit_channels(normalization, layout.shape[1], inverse_scale_);
+  if (layout.int8 && frame_channels() > 0)
+    fixed_point_ = fit_fixed_points(normalization, layout.shape[1], inverse_scale_);
 }
 
 int Packer::frame_channels() const { return channels_read(normalization_, layout_); }

@@ -62,6 +62,12 @@ struct FixedPoint {
 };
 constexpr int kFixedPointShift = 4;
 
+// Where black is code 0, a shorter form usually serves: round(level * stretch * gain / 2^15), saturated.
+struct FixedPoints {
+  std::array<FixedPoint, 4> channels;
+  bool is_proportional;
+};
+
 struct Job;
 struct Survey;
 
@@ -116,7 +122,7 @@ class Packer {
   float scale_;
   float inverse_scale_;
   Normalization normalization_;
-  std::optional<std::array<FixedPoint, 4>> fixed_point_;  // Only if it gives every level the right code.
+  std::optional<FixedPoints> fixed_point_;  // Only if it gives every level the right code.
 };
 
 // Those that this processor can run, from "scalar" to the fastest, which is the one in use unless a test picks another.

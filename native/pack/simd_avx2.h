@@ -140,6 +140,8 @@ inline Vec multiply_add_words(Vec words, Vec factor, Vec term) {
   return _mm256_add_epi16(_mm256_mullo_epi16(words, factor), term);
 }
 
+inline Vec multiply_words(Vec words, Vec factor) { return _mm256_mullo_epi16(words, factor); }
+
 // words * gain / 2^15, rounded half up, + bias, saturating.
 inline Vec scale_words(Vec words, Vec gain, Vec bias) {
   return _mm256_adds_epi16(_mm256_mulhrs_epi16(words, gain), bias);
@@ -154,6 +156,10 @@ constexpr Index pair_position(Index word, int tap) { return 2 * word + tap; }
 
 // For each pair of unsigned bytes, their weighted sum less 2^15. The two weights add up to 256.
 inline Vec blend_pairs(Vec pairs, Vec weights) { return _mm256_maddubs_epi16(weights, flip_signs(pairs)); }
+
+// Of neighbouring unsigned bytes, as words.
+inline Vec sum_pairs(Vec bytes) { return _mm256_maddubs_epi16(bytes, _mm256_set1_epi8(1)); }
+inline Vec sum_pairs(Vec bytes, Vec words) { return _mm256_add_epi16(sum_pairs(bytes), words); }
 
 // A 32-bit sum for each word of a vector.
 class Sums {
@@ -178,14 +184,27 @@ class Sums {
 // Each half is that half of `a` and then of `b`, shifted right and saturated.
 template <int Shift>
 Vec shift_to_int8(Vec a, Vec b) {
+  if (Shift == 0) return _mm256_packs_epi16(a, b);
   return _mm256_packs_epi16(_mm256_srai_epi16(a, Shift), _mm256_srai_epi16(b, Shift));
 }
 
-// The same, rounded half up.
+// The same, to 0 to 255.
+template <int Shift>
+Vec shift_to_uint8(Vec a, Vec b) {
+  return _mm256_packus_epi16(_mm256_srai_epi16(a, Shift), _mm256_srai_epi16(b, Shift));
+}
+
+// As those two, but rounded half up.
 template <int Shift>
 Vec round_to_int8(Vec a, Vec b) {
   const Vec factor = splat_words(1 << (15 - Shift));
   return _mm256_packs_epi16(scale_words(a, factor), scale_words(b, factor));
+}
+
+template <int Shift>
+Vec round_to_uint8(Vec a, Vec b) {
+  const Vec factor = splat_words(1 << (15 - Shift));
+  return _mm256_packus_epi16(scale_words(a, factor), scale_words(b, factor));
 }
 
 }  // namespace dla::pack

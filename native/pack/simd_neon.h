@@ -175,6 +175,10 @@ inline Vec multiply_add_words(Vec words, Vec factor, Vec term) {
   return {half(words.low, factor.low, term.low), half(words.high, factor.high, term.high)};
 }
 
+inline Vec multiply_words(Vec words, Vec factor) {
+  return {Half(uint16x8_t(words.low) * uint16x8_t(factor.low)), Half(uint16x8_t(words.high) * uint16x8_t(factor.high))};
+}
+
 // words * gain / 2^15, rounded half up, + bias, saturating.
 inline Vec scale_words(Vec words, Vec gain, Vec bias) {
   const auto half = [](Half w, Half g, Half b) {
@@ -200,6 +204,13 @@ inline Vec blend_pairs(Vec pairs, Vec weights) {
     return Half(vmlal_high_u8(vmull_u8(vget_low_u8(p), vget_low_u8(w)), p, w) ^ vdupq_n_u16(1 << 15));
   };
   return {half(pairs.low, weights.low), half(pairs.high, weights.high)};
+}
+
+// Of neighbouring unsigned bytes, as words.
+inline Vec sum_pairs(Vec bytes) { return {Half(vpaddlq_u8(bytes.low)), Half(vpaddlq_u8(bytes.high))}; }
+
+inline Vec sum_pairs(Vec bytes, Vec words) {
+  return {Half(vpadalq_u8(uint16x8_t(words.low), bytes.low)), Half(vpadalq_u8(uint16x8_t(words.high), bytes.high))};
 }
 
 // A 32-bit sum for each word of a vector.
@@ -240,16 +251,37 @@ class Sums {
 template <int Shift>
 Vec shift_to_int8(Vec a, Vec b) {
   const auto half = [](Half x, Half y) {
-    return Half(vqshrn_high_n_s16(vqshrn_n_s16(int16x8_t(x), Shift), int16x8_t(y), Shift));
+    if constexpr (Shift == 0) {
+      return Half(vqmovn_high_s16(vqmovn_s16(int16x8_t(x)), int16x8_t(y)));
+    } else {
+      return Half(vqshrn_high_n_s16(vqshrn_n_s16(int16x8_t(x), Shift), int16x8_t(y), Shift));
+    }
   };
   return {half(a.low, b.low), half(a.high, b.high)};
 }
 
-// The same, rounded half up.
+// The same, to 0 to 255.
+template <int Shift>
+Vec shift_to_uint8(Vec a, Vec b) {
+  const auto half = [](Half x, Half y) {
+    return vqshrun_high_n_s16(vqshrun_n_s16(int16x8_t(x), Shift), int16x8_t(y), Shift);
+  };
+  return {half(a.low, b.low), half(a.high, b.high)};
+}
+
+// As those two, but rounded half up.
 template <int Shift>
 Vec round_to_int8(Vec a, Vec b) {
   const auto half = [](Half x, Half y) {
     return Half(vqrshrn_high_n_s16(vqrshrn_n_s16(int16x8_t(x), Shift), int16x8_t(y), Shift));
+  };
+  return {half(a.low, b.low), half(a.high, b.high)};
+}
+
+template <int Shift>
+Vec round_to_uint8(Vec a, Vec b) {
+  const auto half = [](Half x, Half y) {
+    return vqrshrun_high_n_s16(vqrshrun_n_s16(int16x8_t(x), Shift), int16x8_t(y), Shift);
   };
   return {half(a.low, b.low), half(a.high, b.high)};
 }

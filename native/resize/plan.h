@@ -23,6 +23,7 @@ class Taps {
 
   const TapPair* begin(Index pixel) const { return pairs_.data() + starts_[pixel]; }
   const TapPair* end(Index pixel) const { return begin(pixel + 1); }
+  bool is_even() const;  // Whether the two weights of every pair are equal.
 
  private:
   std::vector<TapPair> pairs_;
@@ -35,7 +36,7 @@ struct Stream {
   Index offset(Index sample, Index channel) const { return sample * pixel_stride + channel_offsets[channel]; }
 
   Taps x, y;
-  Index width;  // Once resized.
+  Index width, height;  // Once resized.
   Index channels, pixel_stride;
   std::array<Index, 4> channel_offsets;
   Index row_begin, row_end;  // All that may be read.

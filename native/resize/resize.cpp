@@ -47,6 +47,7 @@ Stream stream_of(const Source& source, const Spec& spec) {
   return {taps(spec.x, source.x_shift, kAcrossBits),
           taps(spec.y, source.y_shift, kDownBits),
           spec.x.count,
+          spec.y.count,
           Index(source.channels.size()),
           source.pixel_stride,
           offsets,
@@ -126,7 +127,7 @@ void Resizer::run(const Planes& planes, Take take) const {
   Byte *const padding = scratch + kOvershoot, *const band = padding + padding_bytes;
   const auto take_rows = [&](Byte* from, Index from_stride, Index first, Index count) {
     const std::array<int, 4> channels = pixel == 1 ? std::array{0, 0, 0, 0} : std::array{0, 1, 2, 3};
-    const pack::View levels{from, pack::Element::kUint8, {0, 1, from_stride, pixel}};
+    const pack::View levels{from, pack::Element::kUint8, {0, 1, from_stride, from_stride ? pixel : 0}};
     if (count > 0) take(pack::LevelRows{levels, channels, first, count, pack::Extent{scratch, scratch + bytes}});
   };
   std::array<Byte, 4> pattern = spec().padding;

@@ -31,7 +31,8 @@ struct Source {
   Index pixel_stride, channel_stride;
 };
 
-// A level is (bias + the sum over sources of round(word * gain / 2^15)) / 2^kMixShift + 128, floored and saturated.
+// A level is (bias + the sum over sources of round(word * gain / 2^15)) / 2^kMixShift, floored and saturated.
+// Three of them are YUV's: they share the first gain and the bias, and the outer two use only their nearer chroma.
 struct Mix {
   std::array<std::int16_t, 3> gains;
   std::int16_t bias;

@@ -10,7 +10,6 @@ constexpr int kMiddle = 128;
 
 int rounded(int value, int bits) { return (value + (1 << (bits - 1))) >> bits; }
 int saturated(int word) { return std::clamp(word, -32768, 32767); }
-Byte as_level(int centred) { return std::clamp(centred + kMiddle, 0, 255); }
 
 template <class Value>
 int weighted_sum(const Taps& taps, Index pixel, Value value) {
@@ -43,7 +42,7 @@ void write_pixel(const Plan& plan, const Planes& planes, Index x, Index y, Byte*
     return word_at(plan.streams[source], planes[source], plan.spec.antialias, x, y, channel);
   };
   if (plan.spec.mixes.empty()) {
-    for (Index c = 0; c < plan.channels(); ++c) to[c] = as_level(rounded(word(0, c), kWordBits));
+    for (Index c = 0; c < plan.channels(); ++c) to[c] = std::min(rounded(word(0, c), kWordBits) + kMiddle, 255);
     return;
   }
   int words[3] = {};
@@ -51,7 +50,7 @@ void write_pixel(const Plan& plan, const Planes& planes, Index x, Index y, Byte*
   for (const Mix& mix : plan.spec.mixes) {
     int sum = mix.bias;
     for (int source = 0; source < 3; ++source) sum = saturated(sum + rounded(words[source] * mix.gains[source], 15));
-    *to++ = as_level(sum >> kMixShift);
+    *to++ = std::clamp(sum >> kMixShift, 0, 255);
   }
 }
 

@@ -61,4 +61,9 @@ Taps Taps::antialiased(const Axis& axis, int shift) {
   return taps;
 }
 
+bool Taps::is_even() const {
+  return std::all_of(pairs_.begin(), pairs_.end(),
+                     [](const TapPair& pair) { return pair.weights[0] == pair.weights[1]; });
+}
+
 }  // namespace dla::resize

@@ -10,14 +10,15 @@ namespace dla::resize {
 
 // The samples of half a vector of results, and the fewest windows that hold them all.
 struct HalfRecipe {
-  HalfRecipe(const Stream& stream, Index first_value) {
+  HalfRecipe(const Stream& stream, Index first_value, bool even) {
     std::int32_t offsets[kHalfBytes];
     for (Index lane = 0; lane < kWordsPerHalf; ++lane) {
       const Index value = first_value + lane, pixel = stream.channels == 1 ? value : value / 4;
       const TapPair& pair = *stream.x.begin(std::min(pixel, stream.width - 1));
       for (int tap = 0; tap < 2; ++tap) {
-        offsets[pair_position(lane, tap)] = stream.offset(pair.at[tap], std::min(value % 4, stream.channels - 1));
-        weights[pair_position(lane, tap)] = pair.weights[tap];
+        const Index place = even ? 2 * lane + tap : pair_position(lane, tap);
+        offsets[place] = stream.offset(pair.at[tap], std::min(value % 4, stream.channels - 1));
+        weights[place] = pair.weights[tap];
       }
     }
     constexpr std::int32_t kPlaced = std::numeric_limits<std::int32_t>::max();
@@ -38,7 +39,8 @@ struct HalfRecipe {
   Byte positions[kHalfBytes], weights[kHalfBytes];
 };
 
-template <int Windows, bool Levels>
+// It is `Even` if the two weights of every pair are equal, as at whole ratios. Plain sums then give the same bits.
+template <int Windows, bool Levels, bool Even>
 class TwoTaps : public Filter {
   // One vector of results.
   struct Step {
@@ -50,11 +52,11 @@ class TwoTaps : public Filter {
       }
     }
 
-    [[gnu::always_inline]] Vec across(const Byte* row) const {
+    [[gnu::always_inline]] Vec pairs(const Byte* row) const {
       Vec windows[Windows];
 #pragma GCC unroll 16
       for (int i = 0; i < Windows; ++i) windows[i] = load(row + starts[i][0], row + starts[i][1]);
-      return blend_pairs(picker(windows), weights);
+      return picker(windows);
     }
 
     Picker<Windows> picker;
@@ -73,27 +75,43 @@ class TwoTaps : public Filter {
 
   void resize(const Plane& plane, const Band& band) const override {
     for (Index row = 0; row < band.rows; ++row) {
-      const auto& [at, weights] = *stream_.y.begin(band.y + row);
-      (at[0] == at[1] ? resize_row<1> : resize_row<2>)(steps_.data(), steps_.data() + steps_.size(), plane.row(at[0]),
-                                                       plane.row(at[1]), weights, band.to + row * band.stride);
+      const Index y = band.y + row;
+      Byte* const to = band.to + row * band.stride;
+      const TapPair &taps = *stream_.y.begin(y), &next = *stream_.y.begin(std::min(y + 1, stream_.height - 1));
+      if (row > 0 && std::memcmp(&taps, &taps - 1, sizeof taps) == 0) {  // As where two rows share their chroma.
+        std::memcpy(to, to - band.stride, steps_.size() * (Levels ? kHalfBytes : kVecBytes));
+        continue;
+      }
+      (taps.at[0] == taps.at[1] ? resize_row<1> : resize_row<2>)(steps_.data(), steps_.data() + steps_.size(), plane,
+                                                                 taps, next, to);
     }
   }
 
  private:
+  // The rows that are read lie far apart, so the processor cannot foresee the next ones.
   template <int Rows>
-  [[gnu::noinline]] static void resize_row(const Step* step, const Step* end, const Byte* upper, const Byte* lower,
-                                           const std::int16_t* weights, Byte* to) {
-    const Vec upper_weight = splat_words(weights[0]), lower_weight = splat_words(weights[1]);
-    const auto words = [&](const Step& each) __attribute__((always_inline)) {
-      if (Rows == 1) return each.across(upper);
-      return scale_words(each.across(upper), upper_weight, scale_words(each.across(lower), lower_weight));
+  [[gnu::noinline]] static void resize_row(const Step* step, const Step* end, const Plane plane, const TapPair& taps,
+                                           const TapPair& next, Byte* to) {
+    const Byte *const upper = plane.row(taps.at[0]), *const lower = plane.row(taps.at[1]);
+    const Byte *const next_upper = plane.row(next.at[0]), *const next_lower = plane.row(next.at[1]);
+    const Vec upper_weight = splat_words(taps.weights[0]), lower_weight = splat_words(taps.weights[1]);
+    const auto filtered = [&](const Step& each) __attribute__((always_inline)) {
+      prefetch<1>(next_upper + each.starts[0][0]);
+      const Vec above = Even ? sum_pairs(each.pairs(upper)) : blend_pairs(each.pairs(upper), each.weights);
+      if (Rows == 1) return above;
+      prefetch<1>(next_lower + each.starts[0][0]);
+      if (Even) return sum_pairs(each.pairs(lower), above);
+      return scale_words(above, upper_weight, scale_words(blend_pairs(each.pairs(lower), each.weights), lower_weight));
+    };
+    const auto words = [&](Vec value) {
+      return Even ? multiply_add_words(value, splat_words(1 << (kWordBits - Rows)), splat_words(-32768)) : value;
     };
     for (; step < end; step += 2, to += (Levels ? 1 : 2) * kVecBytes) {
-      const Vec first = words(step[0]), second = words(step[1]);
+      const Vec first = filtered(step[0]), second = filtered(step[1]);
       if (Levels) {
-        store(to, to_levels(first, second));
+        store(to, Even ? round_to_uint8<Rows>(first, second) : to_levels(first, second));
       } else {
-        store(to, first), store(to + kVecBytes, second);
+        store(to, words(first)), store(to + kVecBytes, words(second));
       }
     }
   }
@@ -102,7 +120,7 @@ class TwoTaps : public Filter {
   std::vector<Step> steps_;
 };
 
-template <bool Levels>
+template <bool Levels, bool Even>
 Filter* new_two_taps(const Stream& stream) {
   if (stream.row_end - stream.row_begin < kHalfBytes || stream.row_end - stream.row_begin >= 1 << 30) return nullptr;
   const Index values = round_up(stream.width * stream.lanes(), kVecBytes);
@@ -110,14 +128,14 @@ Filter* new_two_taps(const Stream& stream) {
   halves.reserve(values / kWordsPerHalf);
   int windows = 0;
   for (Index value = 0; value < values; value += kWordsPerHalf) {
-    windows = std::max(windows, halves.emplace_back(stream, value).count);
+    windows = std::max(windows, halves.emplace_back(stream, value, Even).count);
   }
-  if (windows == 1) return new TwoTaps<1, Levels>(stream, halves);
-  if (windows == 2) return new TwoTaps<2, Levels>(stream, halves);
-  if (windows == 3) return new TwoTaps<3, Levels>(stream, halves);
-  if (windows == 4) return new TwoTaps<4, Levels>(stream, halves);
-  if (windows <= 8) return new TwoTaps<8, Levels>(stream, halves);
-  return new TwoTaps<16, Levels>(stream, halves);
+  if (windows == 1) return new TwoTaps<1, Levels, Even>(stream, halves);
+  if (windows == 2) return new TwoTaps<2, Levels, Even>(stream, halves);
+  if (windows == 3) return new TwoTaps<3, Levels, Even>(stream, halves);
+  if (windows == 4) return new TwoTaps<4, Levels, Even>(stream, halves);
+  if (windows <= 8) return new TwoTaps<8, Levels, Even>(stream, halves);
+  return new TwoTaps<16, Levels, Even>(stream, halves);
 }
 
 }  // namespace dla::resize

@@ -7,48 +7,51 @@ namespace {
 
 template <bool Levels>
 Filter* new_filter(const Plan& plan, const Stream& stream) {
-  return plan.spec.antialias ? new_antialias<Levels>(stream) : new_two_taps<Levels>(stream);
+  if (plan.spec.antialias) return new_antialias<Levels>(stream);
+  return (stream.x.is_even() && stream.y.is_even() ? new_two_taps<Levels, true> : new_two_taps<Levels, false>)(stream);
 }
 
-// A Mix in every lane.
-struct Mixer {
-  Mixer() = default;
-  explicit Mixer(const Mix& mix) : bias(splat_words(mix.bias)) {
-    for (int i = 0; i < 3; ++i) gains[i] = splat_words(mix.gains[i]);
+// The sum of some sources' terms, for two vectors of pixels.
+struct Terms {
+  [[gnu::always_inline]] Terms plus(const Vec (&words)[2], Vec gain) const {
+    return {scale_words(words[0], gain, first), scale_words(words[1], gain, second)};
   }
+  [[gnu::always_inline]] Vec levels() const { return shift_to_uint8<kMixShift>(first, second); }
 
-  template <int Sources>
-  [[gnu::always_inline]] Vec levels(const Vec (&words)[2][Sources]) const {
-    Vec sums[2] = {bias, bias};
-    for (int i = 0; i < Sources; ++i) {
-      for (int j = 0; j < 2; ++j) sums[j] = scale_words(words[j][i], gains[i], sums[j]);
-    }
-    return flip_signs(shift_to_int8<kMixShift>(sums[0], sums[1]));
-  }
-
-  Vec gains[3], bias;
+  Vec first, second;
 };
 
 // The sources' rows of words lie `stride` apart.
-template <int Sources, int Channels>
-[[gnu::noinline]] void mix_row(const Mixer* __restrict mixers, const Byte* from, Index stride, Index width, Byte* to) {
-  for (const Byte* const end = from + 2 * width; from < end; from += 2 * kVecBytes) {
-    Vec words[2][Sources];
+template <int Sources>
+[[gnu::noinline]] void mix_grey(const Mix* mixes, const Byte* from, Index stride, Index width, Byte* to) {
+  const Vec bias = splat_words(mixes->bias);
+  Vec gains[Sources];
+  for (int i = 0; i < Sources; ++i) gains[i] = splat_words(mixes->gains[i]);
+  for (const Byte* const end = to + width; to < end; from += 2 * kVecBytes, to += kVecBytes) {
+    Terms sum{bias, bias};
     for (int i = 0; i < Sources; ++i) {
-      for (int j = 0; j < 2; ++j) {
-        const Byte* at = from + i * stride;
-        words[j][i] =
-            Channels == 1 ? load(at + j * kHalfBytes, at + j * kHalfBytes + kVecBytes) : load(at + j * kVecBytes);
-      }
+      const Byte* const at = from + i * stride;
+      sum = sum.plus({load(at, at + kVecBytes), load(at + kHalfBytes, at + kHalfBytes + kVecBytes)}, gains[i]);
     }
-    if constexpr (Channels == 1) {
-      store(to, mixers[0].levels(words)), to += kVecBytes;
-    } else {
-      Vec quads[4] = {mixers[0].levels(words), mixers[1].levels(words), mixers[2].levels(words), zeros()};
-      riffle<1, 2>(quads);
-      for (int i = 0; i < 4; i += 2, to += 2 * kVecBytes) {
-        store(to, low_halves(quads[i], quads[i + 1])), store(to + kVecBytes, high_halves(quads[i], quads[i + 1]));
-      }
+    store(to, sum.levels());
+  }
+}
+
+[[gnu::noinline]] void mix_colours(const Mix* mixes, const Byte* from, Index stride, Index width, Byte* to) {
+  const auto gain = [&](int channel, int source) { return splat_words(mixes[channel].gains[source]); };
+  const Vec bias = splat_words(mixes->bias), luma_gain = gain(0, 0);
+  const Vec first_gain = gain(0, 1), green_gains[2] = {gain(1, 1), gain(1, 2)}, last_gain = gain(2, 2);
+  for (const Byte* const end = from + 2 * width; from < end; from += 2 * kVecBytes) {
+    Vec words[3][2];
+    for (int i = 0; i < 3; ++i)
+      words[i][0] = load(from + i * stride), words[i][1] = load(from + i * stride + kVecBytes);
+    const Terms luma = Terms{bias, bias}.plus(words[0], luma_gain);
+    Vec quads[4] = {luma.plus(words[1], first_gain).levels(),
+                    luma.plus(words[1], green_gains[0]).plus(words[2], green_gains[1]).levels(),
+                    luma.plus(words[2], last_gain).levels(), zeros()};
+    riffle<1, 2>(quads);
+    for (int i = 0; i < 4; i += 2, to += 2 * kVecBytes) {
+      store(to, low_halves(quads[i], quads[i + 1])), store(to + kVecBytes, high_halves(quads[i], quads[i + 1]));
     }
   }
 }
@@ -56,13 +59,15 @@ template <int Sources, int Channels>
 class VectorKernel : public Kernel {
  public:
   explicit VectorKernel(const Plan& plan)
-      : width_(plan.spec.x.count), stride_(2 * round_up(width_, kVecBytes)), sources_(plan.streams.size()) {
+      : width_(plan.spec.x.count),
+        stride_(2 * round_up(width_, kVecBytes)),
+        sources_(plan.streams.size()),
+        mixes_(plan.spec.mixes.data()) {
     const auto& mixes = plan.spec.mixes;
     for (Index i = 0; i < sources_; ++i) {
       filters_[i].reset((mixes.empty() ? new_filter<true> : new_filter<false>)(plan, plan.streams[i]));
     }
-    for (std::size_t c = 0; c < mixes.size(); ++c) mixers_[c] = Mixer(mixes[c]);
-    if (!mixes.empty()) mix_row_ = sources_ == 1 ? mix_row<1, 1> : mixes.size() == 1 ? mix_row<3, 1> : mix_row<3, 3>;
+    if (!mixes.empty()) mix_row_ = sources_ == 1 ? mix_grey<1> : mixes.size() == 1 ? mix_grey<3> : mix_colours;
   }
 
   bool is_whole() const { return std::find(filters_, filters_ + sources_, nullptr) == filters_ + sources_; }
@@ -80,7 +85,7 @@ class VectorKernel : public Kernel {
                                            sources_ * stride_, band.scratch + words_bytes()});
     }
     for (Index row = 0; row < band.rows; ++row) {
-      mix_row_(mixers_, band.scratch + row * sources_ * stride_, stride_, width_, band.to + row * band.stride);
+      mix_row_(mixes_, band.scratch + row * sources_ * stride_, stride_, width_, band.to + row * band.stride);
     }
   }
 
@@ -88,9 +93,9 @@ class VectorKernel : public Kernel {
   Index words_bytes() const { return kBandRows * sources_ * stride_; }
 
   Index width_, stride_, sources_;
+  const Mix* mixes_;
   std::unique_ptr<const Filter> filters_[3];
-  Mixer mixers_[3];
-  void (*mix_row_)(const Mixer*, const Byte*, Index, Index, Byte*) = nullptr;
+  void (*mix_row_)(const Mix*, const Byte*, Index, Index, Byte*) = nullptr;
 };
 
 }  // namespace
