@@ -6,14 +6,22 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from benchmarks.peers.gpu_frames import torch_letterbox
 from benchmarks.timing import duration, side_by_side, table
-from dla_toolkit import cuda, virtual
+from dla_toolkit import Frame, cuda, virtual
+from dla_toolkit.data.resizing import Fitting, ImageShape
 from dla_toolkit.loadable.layout import Layout
+from dla_toolkit.loadable.placement import Placement
+from dla_toolkit.loadable.preprocess import Preprocess
+from dla_toolkit.runtime.cuda.interop import StreamWork
+from dla_toolkit.runtime.cuda.resizing import GpuResizer
 
 CALLS_PER_GRAPH = 20
 SCALE = 0.05
@@ -37,6 +45,17 @@ CASES = [
     *(Case((16, 3, 1080, 1920), "float32", "dla_hwc4", scale) for scale in (None, SCALE)),
     *(Case((6, 141, 301, 333), "float32", *kind) for kind in FEATURE_KINDS),
     Case((1, 256, 80, 80), "float32", "chw32", SCALE),
+]
+
+# The format, the batch, the frame's size, the input's side, and whether to antialias.
+FRAME_CASES = [
+    ("rgb", 1, (640, 480), 416, False),
+    ("rgb", 1, (1920, 1080), 640, False),
+    ("nv12", 1, (1920, 1080), 512, False),
+    ("rgba", 1, (3840, 2160), 1024, False),
+    ("rgb", 16, (1920, 1080), 512, False),
+    ("nv12", 16, (2592, 1944), 640, False),
+    ("rgb", 1, (1920, 1080), 512, True),
 ]
 
 
@@ -151,7 +170,51 @@ def packing_table() -> str:
     return table(header, [row for case in CASES for row in rows(case)])
 
 
+def frame_row(format: str, batch: int, size: tuple[int, int], side: int, antialias: bool) -> list[str]:
+    width, height = size
+    shape = (height * 3 // 2, width, 1) if format == "nv12" else (height, width, len(format))
+    coarse = torch.rand(batch, shape[2], 5, 5, device="cuda") * 80 + 88
+    smooth = torch.nn.functional.interpolate(coarse, shape[:2], mode="bilinear").permute(0, 2, 3, 1)
+    pixels = smooth.to(torch.uint8).contiguous().squeeze(3)
+    preprocess, frame = Preprocess(resize="letterbox", antialias=antialias), Frame(pixels, format)
+    layout, fitting = (
+        Layout.of("dla_hwc4", "int8", (batch, 3, side, side)),
+        Fitting(preprocess, ImageShape(3, side, side, False)),
+    )
+    resizer = GpuResizer(fitting, layout, 1 / 127, preprocess.normalization("rgb", 3))
+    packed = torch.zeros(batch, side, side, 4, dtype=torch.int8, device="cuda")
+
+    def ours() -> None:
+        work = StreamWork(pixels, "The frame", None)
+        resizer.pack(work.device, frame, [work.read(pixels, "The frame")], packed.data_ptr()).queue(work.stream)
+
+    ours()
+    left, top, right, bottom = Placement.of(preprocess, size, (side, side)).target
+    expected, target = (each[:, top:bottom, left:right, :3] for each in (packed.float(), torch.zeros_like(packed)))
+    torch.compiler.reset()
+    jobs = {}
+    for dtype in torch.float16, torch.float32:
+        peer = torch_letterbox(format, antialias, dtype)
+        jobs[f"eager {dtype}"] = partial(peer, pixels, target)
+        jobs[f"compiled {dtype}"] = partial(torch.compile(peer, dynamic=False, fullgraph=True), pixels, target)
+    for name, job in jobs.items():
+        target.zero_()
+        job()
+        assert (target - expected).abs().mean() < 0.5, name
+    times = gpu_seconds({"ours": ours, **jobs})
+    best = [min(times[name] for name in jobs if name.startswith(kind)) for kind in ("eager", "compiled")]
+    label = f"{batch} x {width}x{height} {format} to {side}{', antialiased' * antialias}"
+    return [label, *map(duration, [times["ours"], *best]), *(f"{each / times['ours']:.2f}" for each in best)]
+
+
+def frames_table() -> str:
+    header = ["Frames", "Ours", "Eager", "Compiled", "Eager / ours", "Compiled / ours"]
+    return table(header, [frame_row(*case) for case in FRAME_CASES])
+
+
 def submit_table() -> str:
+    if not find_spec("cuda.bindings.cudla"):
+        return "This was not measured, since the installed cuda-bindings has no `cudla` module."
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "libcudla.so.1").symlink_to(virtual.library_path())
         search_path = os.pathsep.join(filter(None, [folder, os.environ.get("LD_LIBRARY_PATH")]))
@@ -176,6 +239,11 @@ compiled / ours at least 0.95, and on large tensors ours / copy at most 1.15. Wh
 it can take less than twice the copy's time, and then nothing is twice as fast.
 
 {packing_table()}
+
+Frames to a letterboxed INT8 `dla_hwc4` input, timed likewise. PyTorch works in the faster of float16 and float32, and
+is spared the padding. Target: 2x.
+
+{frames_table()}
 
 A hybrid `submit` of the sample from NumPy arrays, beside the pattern of NVIDIA's sample written with NumPy packing,
 cuda-python and `cuda.bindings.cudla`. Both use the real CUDA driver and the virtual DLA with its arithmetic off, so

@@ -135,6 +135,10 @@ class Task:
     def launch(self, transfers: bool, attended: bool) -> None: ...
     def launch_after(self, stream: int, /) -> None:
         """Run it with no copies, after the work now in a CUDA stream and before any that follows."""
+    def launch_to_host(self, stream: int, attended: bool, /) -> None:
+        """Run it after the work now in a CUDA stream, which fills its inputs, and copy its outputs to the host."""
+    def check_outputs(self, masked: bool, /) -> None:
+        """For a task that it did not pack. `masked` says that an input held -inf."""
     def release_after(self, stream: int, /) -> None:
         """The slot's next task waits for the work now in a CUDA stream."""
     def wait(self) -> None:

@@ -1,5 +1,6 @@
 """Frame: a camera's pixels, in the format and the memory that they came in."""
 
+import copy
 import operator
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,7 +13,7 @@ from dla_toolkit._util.values import check_choice
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.placement import Box
 from dla_toolkit.packing import as_array, is_gpu_array
-from dla_toolkit.types import Array
+from dla_toolkit.types import Array, Shape
 
 ColourMatrix = Literal["bt601", "bt709"]
 
@@ -89,6 +90,12 @@ class Frame:
         if self.is_on_gpu:
             raise InputError("This frame is on the GPU. Copy it to the host first.")
         return self._planes or self.split(self.arrays)
+
+    def with_arrays(self, arrays: Sequence[Array]) -> "Frame":
+        """The same frame in copies of its arrays, on the host."""
+        twin = copy.copy(self)
+        twin.arrays, twin.is_on_gpu, twin._planes = tuple(arrays), False, None
+        return twin
 
     def is_viewable(self, arrays: Sequence[Any]) -> bool:
         """Whether `split` needs no copy. One I420 array has two rows of chroma in each row, so it must be dense."""
@@ -168,6 +175,11 @@ class _FlatLayout(NamedTuple):
         return [np.ndarray((1, *s), np.uint8, buffer, start, (0, stride, s[2], 1)) for s, stride, start in places]
 
 
+def shape_of(array: Any) -> Shape:
+    """Of an array on the host or the GPU."""
+    return tuple(array.shape if hasattr(array, "shape") else array.__cuda_array_interface__["shape"])
+
+
 def _host_array(data: Any) -> Array:
     return as_array(memoryview(data) if isinstance(data, bytes) else data, "A frame")
 
@@ -176,7 +188,7 @@ def _stand_in(array: Any) -> Array:
     """An array of the same shape, whose memory is never touched. The rest is checked when it is submitted."""
     if not is_gpu_array(array):
         raise InputError("A frame's planes are all on the GPU or all on the host.")
-    return np.empty(array.shape if hasattr(array, "shape") else array.__cuda_array_interface__["shape"], np.uint8)
+    return np.empty(shape_of(array), np.uint8)
 
 
 def _has_dense_rows(array: Array) -> bool:

@@ -64,7 +64,7 @@ class Axis(NamedTuple):
     size: int
 
 
-class Samples(NamedTuple):
+class PlaneChannels(NamedTuple):
     """Channels of one plane that are resized together. A shift is 1 where two pixels share a sample."""
 
     plane: int
@@ -83,15 +83,15 @@ class ResizeSpec(NamedTuple):
     x: Axis
     y: Axis
     antialias: bool
-    sources: tuple[Samples, ...]
+    sources: tuple[PlaneChannels, ...]
     mixes: tuple[Mix, ...]
     padding: tuple[int, ...] = (LETTERBOX_GREY,) * 3 + (255,)
 
 
 _YUV_SOURCES = {
-    "nv12": (Samples(0, (0,)), Samples(1, (0,), 1, 1), Samples(1, (1,), 1, 1)),
-    "i420": (Samples(0, (0,)), Samples(1, (0,), 1, 1), Samples(2, (0,), 1, 1)),
-    "yuyv": (Samples(0, (0,)), Samples(1, (0,), 1, 0), Samples(1, (1,), 1, 0)),
+    "nv12": (PlaneChannels(0, (0,)), PlaneChannels(1, (0,), 1, 1), PlaneChannels(1, (1,), 1, 1)),
+    "i420": (PlaneChannels(0, (0,)), PlaneChannels(1, (0,), 1, 1), PlaneChannels(2, (0,), 1, 1)),
+    "yuyv": (PlaneChannels(0, (0,)), PlaneChannels(1, (0,), 1, 0), PlaneChannels(1, (1,), 1, 0)),
 }
 
 
@@ -189,16 +189,16 @@ def _axis(region: tuple[int, ...], target: tuple[int, ...], scale: float, offset
 
 def _conversion(
     format: str, matrix: ColourMatrix, full_range: bool, colours: str
-) -> tuple[tuple[Samples, ...], tuple[Mix, ...]]:
+) -> tuple[tuple[PlaneChannels, ...], tuple[Mix, ...]]:
     """How to make `colours`, such as "bgr", or "y" for grey."""
     if "a" in colours and "a" not in format:
         raise InputError(f"{format} frames cannot feed an input with 4 channel(s).")
     if format == "grey":
-        return (Samples(0, (0,)),), ()
+        return (PlaneChannels(0, (0,)),), ()
     if format not in _YUV_SOURCES:
         if colours != "y":
-            return (Samples(0, tuple(map(format.index, colours))),), ()
-        return tuple(Samples(0, (format.index(colour),)) for colour in "rgb"), (_mix(_LUMA["bt601"], 128),)
+            return (PlaneChannels(0, tuple(map(format.index, colours))),), ()
+        return tuple(PlaneChannels(0, (format.index(colour),)) for colour in "rgb"), (_mix(_LUMA["bt601"], 128),)
     red, green, blue = _LUMA[matrix]
     luma, chroma, black = (1.0, 1.0, 0) if full_range else (255 / 219, 255 / 224, 16)
     to_red, to_blue = 2 * (1 - red) * chroma, 2 * (1 - blue) * chroma

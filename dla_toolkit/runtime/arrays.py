@@ -83,11 +83,6 @@ def check_input(spec: TensorSpec, shape: Shape) -> None:
 def as_input(spec: TensorSpec, given: Any) -> Array:
     """The caller's values in the spec's shape: floats of any width for a float input, else of the spec's type."""
     what = f"Input {spec.name!r}"
-    if isinstance(given, Frame):
-        raise InputError(
-            f"{what} got a Frame, but nothing says how pixels become it. Only a model's first input takes Frames, and "
-            f"only if it was built with {option('preprocess')}, or with {option('mean')} and {option('std')}."
-        )
     if spec.dtype.kind == "f":
         array = as_packable(given, what)
     else:
@@ -97,6 +92,13 @@ def as_input(spec: TensorSpec, given: Any) -> Array:
         array = array.astype(spec.dtype, copy=False)
     check_input(spec, array.shape)
     return _with_batch(spec, array)
+
+
+def frame_error(what: str) -> InputError:
+    return InputError(
+        f"{what} got a Frame, but nothing says how pixels become it. Only a model's first input takes Frames, and "
+        f"only if it was built with {option('preprocess')}, or with {option('mean')} and {option('std')}."
+    )
 
 
 def check_frames(spec: TensorSpec, shape: Shape) -> None:

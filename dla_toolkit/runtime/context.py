@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import chain, repeat
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -176,9 +177,9 @@ class Context:
     def clipped(self) -> dict[str, int]:
         """For each INT8 input of a DLA part, how many of its values have been clipped so far."""
         inputs = [bound for module in self._modules for bound in module.inputs]
-        on_gpu = self._gpu.clipped() if "_gpu" in vars(self) else [0] * len(inputs)
+        on_gpu = self._gpu.clipped() if "_gpu" in vars(self) else []
         counts: dict[str, int] = {}
-        for bound, more in zip(inputs, on_gpu, strict=True):
+        for bound, more in zip(inputs, chain(on_gpu, repeat(0)), strict=False):
             if bound.guard and bound.binding.scale:
                 counts[bound.binding.name] = counts.get(bound.binding.name, 0) + bound.guard.clipped + more
         return counts
@@ -242,7 +243,7 @@ class Context:
         if stream is not None or any(map(is_gpu_array, (*arrays_in(arrays[0]), *arrays[1:]))):
             if policy.newest:
                 raise InputError("A frame in a CUDA stream cannot be dropped. Use submit_async(..., block=False).")
-            return (yield from self._gpu.steps(arrays, targets or (), stream, future, policy.block))
+            return (yield from self._gpu.steps(arrays, targets, stream, future, policy))
         timeline = future.timeline if future else None
         return as_result((yield from self._executor.steps(arrays, targets, timeline, policy)))
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import zip_longest
 from time import perf_counter
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
-from dla_toolkit._native import Guard, ResizedFrames
+from dla_toolkit._native import Guard, ResizedFrames, Task
 from dla_toolkit._util.text import names_text, shape_text
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import Loadable
@@ -28,9 +28,10 @@ from dla_toolkit.runtime.arrays import (
     check_apart,
     check_frames,
     check_not_pixels,
+    frame_error,
 )
 from dla_toolkit.runtime.dla_module import Bindings, BoundTensor, DlaModule, SubmitPolicy, open_checked, release
-from dla_toolkit.runtime.frames import FrameInput, arrays_in
+from dla_toolkit.runtime.frames import FrameInput, arrays_in, is_frames
 from dla_toolkit.runtime.future import CompletionThreads, HostTimes, Steps, TaskTimes, Timeline, run_now
 from dla_toolkit.runtime.guards import HostGuards, ValueRules
 from dla_toolkit.runtime.options import RunOptions
@@ -40,6 +41,15 @@ Values = dict[str, Array]
 PackedReader = Callable[[Sequence[Array]], object]
 """Takes what it needs from a task's output buffers, which are valid only while it runs."""
 _TIMEOUT_AFTER_CTRL_C_S = 1.0
+
+
+class Feeder(Protocol):
+    """Fills the first part's buffers itself, in place of the model's inputs."""
+
+    def start(self, policy: SubmitPolicy) -> Task: ...
+
+    def confirm(self, task: Task) -> None:
+        """Waits for the task, and raises if its inputs were bad."""
 
 
 class HostRunner:
@@ -77,7 +87,7 @@ class Executor:
 
     def __init__(self, loadable: Loadable, options: RunOptions) -> None:
         driver.check_core(options.device, options.core)
-        self._frames: FrameInput | None = None
+        self.frames: FrameInput | None = None
         self._rules = (
             ValueRules(loadable.manifest.interface if loadable.manifest else None) if options.check_values else None
         )
@@ -104,6 +114,9 @@ class Executor:
         later_parts, host_parts = self.parts[self.parts.index(first) + 1 :], set(self.parts) - set(self.modules)
         self._read_late = set(output_names).union(*(part.input_names for part in later_parts))
         self._read_on_host = set(output_names).union(*(part.input_names for part in host_parts))
+        # Whether the inputs go to the first part, a DLA's, and nowhere else.
+        self.starts_on_dla = first is self.parts[0] and first.input_names == input_names
+        self.starts_on_dla &= self._read_late.isdisjoint(input_names)
         self._host_guards = {
             tensor.name: Guard(*self._rules.unquantized(tensor))
             for tensor in interface.inputs
@@ -112,7 +125,7 @@ class Executor:
         self.takes_normalized_pixels = _takes_normalized_pixels(interface)
         self.on_close = ExitStack()
         self.reader: PackedReader | None = None
-        if frames := self._frames:
+        if frames := self.frames:
             image, *others = self.inputs
             takers = [bound.binding for bound in on_dla if bound.binding.name == image.name]
             self._packs_frames: bool = image.name not in self._read_on_host and all(map(frames.packs_into, takers))
@@ -145,28 +158,34 @@ class Executor:
 
     def with_frames(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
         """The inputs, with any frames of the first made into what its parts take. Those may be read only later."""
-        if not (self._frames and (frames := self._frames.frames_in(arrays[0]))):
+        if not (self.frames and (frames := self.frames.frames_in(arrays[0]))):
             return arrays
-        resized = self._frames.fitting.resized(frames)
+        resized = self.frames.fitting.resized(frames)
         is_packed_at_once = self._packs_frames and self.inputs[0].name not in self._read_late
-        return resized if is_packed_at_once else self._frames.normalized(resized), *arrays[1:]
+        return resized if is_packed_at_once else self.frames.normalized(resized), *arrays[1:]
 
     def steps(
-        self, arrays: Sequence[Any], out: Sequence[Array | None] | None, timeline: Timeline | None, policy: SubmitPolicy
+        self,
+        arrays: Sequence[Any] | Feeder,
+        out: Sequence[Array | None] | None,
+        timeline: Timeline | None,
+        policy: SubmitPolicy,
     ) -> Steps:
         """A job that gives the model's outputs in order, or as its only one what the `reader` makes of them."""
-        values = self._feed(arrays, policy)
+        values, feeder = (
+            (self._feed(arrays, policy), None) if isinstance(arrays, tuple | list) else ({}, cast(Feeder, arrays))
+        )
         if self.reader:
-            return ((yield from self._run_parts(values, {}, timeline, policy, self.reader)),)
+            return ((yield from self._run_parts(values, {}, timeline, policy, self.reader, feeder)),)
         views = [as_target(*pair) for pair in zip(self.outputs, out, strict=True)] if out else []
-        if out:
+        if out and isinstance(arrays, tuple | list):
             sources = [
                 (spec, each) for spec, given in zip(self.inputs, arrays, strict=True) for each in arrays_in(given)
             ]
             specs, seen = [spec for spec, _ in sources], [as_array(each, "An input") for _, each in sources]
             check_apart(specs, seen, self.outputs, views)
         targets = {spec.name: view for spec, view in zip(self.outputs, views, strict=False) if view is not None}
-        yield from self._run_parts(values, targets, timeline, policy)
+        yield from self._run_parts(values, targets, timeline, policy, None, feeder)
         rows = zip_longest(self.outputs, out or (), views)
         results = tuple([self._result(spec.name, values[spec.name], given, view) for spec, given, view in rows])
         if self._between_parts:
@@ -177,8 +196,8 @@ class Executor:
         values = self._feed(arrays, policy)
         run_now(self._run_parts(values, {}, None, policy))
         name = self.inputs[0].name
-        if self._frames and self._packs_frames and getattr(values[name], "dtype", np.uint8) == np.uint8:
-            values[name] = self._frames.normalized(values[name])
+        if self.frames and self._packs_frames and getattr(values[name], "dtype", np.uint8) == np.uint8:
+            values[name] = self.frames.normalized(values[name])
         return values
 
     def replay_steps(self, timeline: Timeline, block: bool) -> Steps:
@@ -200,7 +219,9 @@ class Executor:
             if isinstance(given, ResizedFrames):
                 values[spec.name] = cast(Array, given)  # Only the first DLA part reads it.
                 continue
-            frames = None if values else self._frames  # Only the first input takes them.
+            if is_frames(given):
+                raise frame_error(f"Input {spec.name!r}")
+            frames = None if values else self.frames  # Only the first input takes them.
             if frames:
                 given = as_array(given, f"Input {spec.name!r}")
             if frames and frames.shape and given.dtype == np.uint8:
@@ -226,6 +247,7 @@ class Executor:
         timeline: Timeline | None,
         policy: SubmitPolicy,
         reader: PackedReader | None = None,
+        feeder: Feeder | None = None,
     ) -> Steps:
         """Adds every part's outputs to `values`. A `reader` gets the last part's instead, and gives the result."""
         spare: Values = {}
@@ -236,8 +258,13 @@ class Executor:
             if isinstance(part, DlaModule):
                 task = None
                 try:
-                    task = part.start(tuple(map(values.__getitem__, part.input_names)), policy)
-                    yield
+                    if feeder and part is self.parts[0]:
+                        task = feeder.start(policy)
+                        yield
+                        feeder.confirm(task)
+                    else:
+                        task = part.start(tuple(map(values.__getitem__, part.input_names)), policy)
+                        yield
                     if reader and part is self.parts[-1]:
                         task.wait()
                         return reader(task.host_outputs)
@@ -278,7 +305,7 @@ class Executor:
         if options.device == "dla":
             driver.warn_if_built_elsewhere(loadable)
         interface = loadable.manifest.interface
-        self._frames = FrameInput.of(interface)
+        self.frames = FrameInput.of(interface)
         for part, content in zip(loadable.manifest.parts, loadable.contents, strict=True):
             if isinstance(part, HostPart):
                 self.parts.append(HostRunner(part, content, options))
@@ -287,7 +314,7 @@ class Executor:
         return interface
 
     def _open_module(self, content: bytes, options: RunOptions, bindings: Bindings | None) -> DlaModule:
-        module = open_checked(lambda options: DlaModule(content, options, bindings, self._frames, self._rules), options)
+        module = open_checked(lambda options: DlaModule(content, options, bindings, self.frames, self._rules), options)
         self.parts.append(module)
         self.modules.append(module)
         return module

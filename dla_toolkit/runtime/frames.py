@@ -9,7 +9,7 @@ import numpy as np
 
 from dla_toolkit._native import ResizedFrames
 from dla_toolkit._util.options import option
-from dla_toolkit.data.frame import Frame
+from dla_toolkit.data.frame import Frame, shape_of
 from dla_toolkit.data.images import normalize
 from dla_toolkit.data.resizing import Fitting, ImageShape, input_tables
 from dla_toolkit.errors import InputError
@@ -41,13 +41,11 @@ class FrameInput:
     def frames_in(self, given: Any) -> Sequence[Frame]:
         """The frames that make one batch, or none if `given` is something else."""
         frames: Sequence[Frame] = ()
-        if isinstance(given, Frame):
-            frames = (given,)
-        elif isinstance(given, list | tuple) and any(isinstance(each, Frame) for each in given):
-            if not all(isinstance(each, Frame) for each in given):
+        if is_frames(given):
+            frames = (given,) if isinstance(given, Frame) else given
+            if not all(isinstance(each, Frame) for each in frames):
                 raise InputError(f"Input {self.tensor.name!r} got Frames mixed with other things. Give only Frames.")
-            frames = given
-        elif self.kind and _is_uint8(given) and self._is_unfitted(tuple(given.shape)):
+        elif self.kind and is_uint8(given) and self._is_unfitted(shape_of(given)):
             frames = (Frame(given, self.kind),)
         if frames and (count := sum([frame.batch for frame in frames])) != self._batch:
             raise InputError(
@@ -88,16 +86,21 @@ class FrameInput:
         return len(shape) in (3, 4) and shape[-1] == self.shape[-1] and not is_fitted
 
 
-def _is_uint8(array: Any) -> bool:
+def is_frames(given: Any) -> bool:
+    """Whether it is a Frame, or a list of them."""
+    return isinstance(given[0] if isinstance(given, list | tuple) and given else given, Frame)
+
+
+def is_uint8(array: Any) -> bool:
     if isinstance(array, np.ndarray):
         return bool(array.dtype.char == "B")
-    return str(getattr(array, "dtype", "")).endswith("uint8")  # Also "torch.uint8".
+    if hasattr(array, "dtype"):
+        return str(array.dtype).endswith("uint8")  # Also "torch.uint8".
+    return bool(getattr(array, "__cuda_array_interface__", {}).get("typestr") == "|u1")
 
 
 def arrays_in(given: Any) -> Sequence[Any]:
     """The arrays of a Frame or of a list of them, or else `given` itself."""
     if isinstance(given, Frame):
         return given.arrays
-    if isinstance(given, list | tuple) and given and isinstance(given[0], Frame):
-        return [array for each in given for array in arrays_in(each)]
-    return (given,)
+    return [array for each in given for array in arrays_in(each)] if is_frames(given) else (given,)

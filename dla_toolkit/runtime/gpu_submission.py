@@ -4,49 +4,40 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
-from dla_toolkit._util.options import option
+from dla_toolkit._native import Task
 from dla_toolkit.errors import InputError
-from dla_toolkit.packing import check_real_type
-from dla_toolkit.runtime.arrays import (
-    TensorSpec,
-    as_result,
-    check_apart,
-    check_frames,
-    check_input,
-    check_not_pixels,
-    check_output,
-)
+from dla_toolkit.runtime.arrays import as_result, check_apart
 from dla_toolkit.runtime.cuda.interop import StreamWork, release_finished
-from dla_toolkit.runtime.cuda.kernel import ELEMENT_TYPES, Launch
-from dla_toolkit.runtime.cuda.memory import GpuView
-from dla_toolkit.runtime.cuda.packing import GpuPacker, GraphStream, footprint, may_overlap
-from dla_toolkit.runtime.cuda.streams import StreamLike
+from dla_toolkit.runtime.cuda.kernel import Launch
+from dla_toolkit.runtime.cuda.packing import GraphStream, footprint, may_overlap
+from dla_toolkit.runtime.cuda.streams import Event, StreamLike
 from dla_toolkit.runtime.cuda.tallies import Sheet, Sheets
-from dla_toolkit.runtime.dla_module import BoundTensor, release
+from dla_toolkit.runtime.dla_module import BoundTensor, DlaModule, SubmitPolicy, release
 from dla_toolkit.runtime.executor import Executor
+from dla_toolkit.runtime.frames import arrays_in
 from dla_toolkit.runtime.future import Future, Steps, TaskTimes
-from dla_toolkit.runtime.guards import Tally
+from dla_toolkit.runtime.gpu_tensors import GpuInput, GpuOutput, Packing, on_host
 
 _TASKS_PAST_THEIR_SLOTS = 4  # Those whose unpacking is still awaited.
 
 
 class GpuSubmitter:
-    """Runs a model that is one DlaModule on GPU arrays, with no copy and no wait on the host."""
+    """Runs a model on GPU arrays. One that is a single DlaModule needs no copy, and no wait on the host.
+
+    Any other has its first part's inputs packed on the GPU, and then goes on as it does for NumPy arrays.
+    """
 
     def __init__(self, executor: Executor) -> None:
-        module = executor.single_module
-        if not module or module.casts_outputs:
-            raise InputError(
-                "GPU arrays need a model that runs wholly on the DLA and gives floats. Part of this one runs on the "
-                f"host: pass NumPy arrays, or build it with {option('outputs')}, cut where the DLA's part ends."
-            )
-        self._module = module
-        self._inputs = [_GpuTensor(*pair) for pair in zip(executor.inputs, module.inputs, strict=True)]
-        self._inputs[0].is_normalized = executor.takes_normalized_pixels
-        self._outputs = [_GpuTensor(*pair) for pair in zip(executor.outputs, module.outputs, strict=True)]
-        self._specs = executor.inputs, executor.outputs
+        self._executor, self._module = executor, executor.modules[0]
+        module = self._module
+        self._inputs: list[GpuInput] = []
+        if executor.starts_on_dla:
+            first, *others = zip(executor.inputs, module.inputs, strict=True)
+            self._inputs = [GpuInput(*first, executor.frames, executor.takes_normalized_pixels)]
+            self._inputs += [GpuInput(*pair, None, False) for pair in others]
+        self._outputs: list[GpuOutput] = []
+        if executor.single_module and not module.casts_outputs:
+            self._outputs = list(map(GpuOutput, module.outputs))
         self._sheets = None
         if module.options.check_values and module.cuda_device:
             tensors = len(module.inputs + module.outputs)
@@ -54,62 +45,59 @@ class GpuSubmitter:
             executor.on_close.callback(self._sheets.close)
 
     def clipped(self) -> list[int]:
-        """How many values of each input have been clipped on the GPU."""
-        return self._sheets.clipped()[: len(self._inputs)] if self._sheets else [0] * len(self._inputs)
+        """How many values of each input of the first DLA part have been clipped on the GPU."""
+        return self._sheets.clipped()[: len(self._module.inputs)] if self._sheets else []
 
     def steps(
-        self, arrays: Sequence[Any], out: Sequence[Any], stream: StreamLike, future: Future | None, block: bool
+        self,
+        arrays: Sequence[Any],
+        out: Sequence[Any] | None,
+        stream: StreamLike,
+        future: Future | None,
+        policy: SubmitPolicy,
     ) -> Steps:
-        """A job that queues all its work in its first step. From then on `future` has the results, in stream order."""
+        """A job that queues all its work on the GPU in its first step."""
+        executor, timeline = self._executor, future.timeline if future else None
         self._module.runner.check_usable()
-        work = StreamWork(arrays[0], f"Input {self._module.input_names[0]!r}", stream)
+        work = StreamWork(arrays_in(arrays[0])[0], f"Input {executor.inputs[0].name!r}", stream)
         self._check_place(work)
+        if not (self._inputs and self._inputs[0].can_pack(arrays[0])):
+            copies = [on_host(work, spec, given) for spec, given in zip(executor.inputs, arrays, strict=True)]
+            return as_result((yield from executor.steps(copies, out, timeline, policy)))
         # Whatever can be refused, or must be compiled, comes before a slot is taken.
-        sources = [tensor.read(work, array) for tensor, array in zip(self._inputs, arrays, strict=True)]
+        job = _Job(self._module, self._sheets, work, stream)
+        job.packs = [tensor.pack(work, given) for tensor, given in zip(self._inputs, arrays, strict=True)]
+        try:
+            if self._outputs and not executor.reader:
+                return (yield from self._on_gpu(job, out or (), future, policy))
+            return as_result((yield from executor.steps(job, out, timeline, policy)))
+        finally:
+            job.close()
+
+    def _on_gpu(self, job: "_Job", out: Sequence[Any], future: Future | None, policy: SubmitPolicy) -> Steps:
+        """From its first step on `future` has the results, in stream order."""
+        work, specs = job.work, self._executor.inputs
         results = [tensor.empty(work) if given is None else given for tensor, given in zip_longest(self._outputs, out)]
         targets = [tensor.write(work, array) for tensor, array in zip(self._outputs, results, strict=True)]
-        if out and may_overlap(sources + targets):
-            check_apart(self._specs[0], list(map(footprint, sources)), self._specs[1], list(map(footprint, targets)))
-        packs = [tensor.pack(work, view) for tensor, view in zip(self._inputs, sources, strict=True)]
-        unpacks = [tensor.unpack(work, view) for tensor, view in zip(self._outputs, targets, strict=True)]
-
-        task = sheet = unpacked = None
+        sources = [(spec, view) for spec, pack in zip(specs, job.packs, strict=True) for view in pack.views]
+        if out and may_overlap([view for _, view in sources] + targets):
+            seen = [footprint(view) for _, view in sources]
+            check_apart([spec for spec, _ in sources], seen, self._executor.outputs, list(map(footprint, targets)))
+        unpacks = [[tensor.unpack(work, view)] for tensor, view in zip(self._outputs, targets, strict=True)]
+        task = None
         try:
-            task = self._module.runner.acquire(block)
-            sheet = self._sheets.take() if self._sheets else None
-            try:
-                _queue(_placed(packs, self._module.inputs, task.device_inputs, sheet, 0), stream, work)
-                task.launch_after(work.stream)
-                _queue(_placed(unpacks, self._module.outputs, task.device_outputs, sheet, len(packs)), stream, work)
-            finally:
-                task.release_after(work.stream)
-                unpacked = work.mark()
+            task = job.start(policy, unpacks)
             result = as_result(results)
             if future:
                 future.outputs = result
             yield
             task.finish()
-            if future:
-                future.timeline.append(TaskTimes(*task.times))
-            unpacked.synchronize(self._module.options.timeout_s)  # The results are then whole, for any stream.
-            tallies = sheet.read() if sheet else []
-        except BaseException:
+        finally:
             release(task)
-            if self._sheets and sheet and unpacked:
-                self._sheets.abandon(sheet, unpacked)
-            raise
-        if self._sheets and sheet:
-            self._sheets.give_back(sheet)
-        release_finished()
-        if tallies:
-            self._check(tallies)
+        if future:
+            future.timeline.append(TaskTimes(*task.times))
+        job.check()  # The results are then whole, for any stream.
         return result
-
-    def _check(self, tallies: list[Tally]) -> None:
-        inputs, masked = self._module.inputs, False
-        for place, (bound, tally) in enumerate(zip(inputs + self._module.outputs, tallies, strict=True)):
-            has_mask = bound.guard and bound.guard.check(tally, masked and place >= len(inputs))
-            masked = masked or bool(has_mask)
 
     def _check_place(self, work: StreamWork) -> None:
         ours = self._module.cuda_device
@@ -125,66 +113,71 @@ class GpuSubmitter:
             )
 
 
-class _GpuTensor:
-    """An input or output. Its launches are planned for address 0, which is aligned as a slot's buffers are."""
+class _Job:
+    """One task with its kernels, and the sheet on which they count. It is also an executor's Feeder."""
 
-    def __init__(self, spec: TensorSpec, bound: BoundTensor) -> None:
-        self._spec, self._takes_frames = spec, bound.frame_shape is not None
-        self._model_spec = TensorSpec(spec.name, bound.binding.shape, np.dtype(bound.binding.dtype))
-        self._binding = bound.binding
-        limits = (bound.rule.low, bound.rule.high) if bound.rule else None
-        self._packer = GpuPacker(bound.layout, bound.binding.scale, bound.normalization, bound.binding.axes, limits)
-        self.is_normalized = False
+    def __init__(self, module: DlaModule, sheets: Sheets | None, work: StreamWork, stream: StreamLike) -> None:
+        self._module, self._sheets, self.work, self._stream = module, sheets, work, stream
+        self.packs: list[Packing] = []
+        self._sheet: Sheet | None = None
+        self._queued: Event | None = None
 
-    def read(self, work: StreamWork, array: Any) -> GpuView:
-        what, expected = f"Input {self._spec.name!r}", self._model_spec.dtype
-        view = work.read(array, what)
-        if view.dtype == "uint8" and self._takes_frames:
-            check_frames(self._spec, view.shape)
-            return view
-        if expected.kind != "f":
-            if view.dtype not in ELEMENT_TYPES or not np.can_cast(view.dtype, expected):
-                raise InputError(f"{what} takes {expected}, not {view.dtype}. Convert it.")
-        elif view.dtype == "uint8" and self._spec.dtype == np.uint8:
-            raise InputError(f"This model reshapes its frames on the host, so {what} must be a NumPy array.")
-        else:
-            if self.is_normalized:
-                frames = self._spec if self._spec.dtype == np.uint8 else None
-                check_not_pixels(self._model_spec, frames, view.dtype, view.shape)
-            check_real_type(view.dtype, what)
-        check_input(self._model_spec, view.shape)
-        return view
+    def start(self, policy: SubmitPolicy, unpacks: Sequence[Sequence[Launch]] = ()) -> Task:
+        """With no `unpacks`, the outputs go to the host."""
+        module, stream = self._module, self.work.stream
+        task = module.runner.acquire(policy.block)
+        try:
+            self._sheet = self._sheets.take() if self._sheets else None
+            try:
+                self._queue([pack.launches for pack in self.packs], module.inputs, task.device_inputs, 0)
+                if unpacks:
+                    task.launch_after(stream)
+                    self._queue(unpacks, module.outputs, task.device_outputs, len(self.packs))
+                else:
+                    task.launch_to_host(stream, policy.attended)
+            finally:
+                task.release_after(stream)
+                self._queued = self.work.mark()
+        except BaseException:
+            task.release()
+            raise
+        return task
 
-    def pack(self, work: StreamWork, view: GpuView) -> Launch:
-        return self._packer.pack(work.device, view, 0)
+    def confirm(self, task: Task) -> None:
+        task.wait()
+        task.check_outputs(self.check())
 
-    def empty(self, work: StreamWork) -> Any:
-        return work.empty(self._binding.shape, self._binding.dtype)
+    def check(self) -> bool:
+        """Waits for the kernels, and judges what they counted. Says whether an input holds a mask."""
+        assert self._queued
+        self._queued.synchronize(self._module.options.timeout_s)
+        release_finished()
+        if not (self._sheets and self._sheet):
+            return False
+        tallies = self._sheet.read()
+        sheet, self._sheet = self._sheet, None
+        self._sheets.give_back(sheet)
+        inputs, masked = self._module.inputs, False
+        for place, (bound, tally) in enumerate(zip(inputs + self._module.outputs, tallies, strict=False)):
+            has_mask = bound.guard and bound.guard.check(tally, masked and place >= len(inputs))
+            masked = masked or bool(has_mask)
+        return masked
 
-    def write(self, work: StreamWork, array: Any) -> GpuView:
-        view = work.write(array, f"out for {self._spec.name!r}")
-        check_output(self._model_spec, view.dtype, view.shape)
-        return view
+    def close(self) -> None:
+        if self._sheets and self._sheet and self._queued:
+            self._sheets.abandon(self._sheet, self._queued)
 
-    def unpack(self, work: StreamWork, view: GpuView) -> Launch:
-        return self._packer.unpack(work.device, view, 0)
-
-
-def _placed(
-    planned: list[Launch], tensors: Sequence[BoundTensor], buffers: list[int], sheet: Sheet | None, first: int
-) -> tuple[Launch, ...]:
-    """The launches on a slot's buffers. `first` is the first tensor's place on the sheet."""
-    return tuple(
-        Launch(
-            launch.kernel, launch.array, buffers[bound.index], launch.factor, *(sheet.addresses(place) if sheet else ())
+    def _queue(
+        self, planned: Sequence[Sequence[Launch]], tensors: Sequence[BoundTensor], buffers: list[int], first: int
+    ) -> None:
+        """Each tensor's launches, on a slot's buffers. `first` is the first tensor's place on the sheet."""
+        launches = tuple(
+            launch.placed(buffers[bound.index], *(self._sheet.addresses(place) if self._sheet else ()))
+            for place, (its_launches, bound) in enumerate(zip(planned, tensors, strict=True), first)
+            for launch in its_launches
         )
-        for place, (launch, bound) in enumerate(zip(planned, tensors, strict=True), first)
-    )
-
-
-def _queue(launches: tuple[Launch, ...], stream: StreamLike, work: StreamWork) -> None:
-    if isinstance(stream, GraphStream):
-        stream.replay(launches)
-    else:
-        for launch in launches:
-            launch.queue(work.stream)
+        if isinstance(self._stream, GraphStream):
+            self._stream.replay(launches)
+        else:
+            for launch in launches:
+                launch.queue(self.work.stream)

@@ -239,6 +239,14 @@ void bind_task(py::module_& scope) {
       .def(
           "launch_after", [](Task& t, Handle stream) { t.ticket.launch_in(stream, yield_to_signals); }, unlocked)
       .def(
+          "launch_to_host",
+          [](Task& t, Handle stream, bool attended) {
+            t.ticket.reuse_after(stream);
+            t.ticket.launch({/*transfers=*/false, /*droppable=*/false, /*downloads=*/true}, attended);
+          },
+          unlocked)
+      .def("check_outputs", &Task::check_outputs)
+      .def(
           "release_after", [](Task& t, Handle stream) { t.ticket.reuse_after(stream); }, unlocked)
       .def(
           "wait", [](Task& t) { t.ticket.wait(yield_to_signals); }, unlocked)

@@ -285,15 +285,25 @@ CUDA_EXPORT Status cuModuleGetFunction(void** function, void* module, const char
   return *function ? kSuccess : kNotFound;
 }
 
-// All our kernels take two pointers and a float, on a grid of one dimension.
+// A function is an Entry of tests/cuda/host_kernels.h. Grids have one dimension.
 CUDA_EXPORT Status cuLaunchKernel(void* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,
                                   unsigned, unsigned, void* stream, void** parameters, void**) {
   CUDA_ENTER(kContext);
-  const auto launch = reinterpret_cast<void (*)(unsigned, unsigned, void*, void*, float, void*, void*)>(function);
-  return enqueue(stream, [=, array = *static_cast<void**>(parameters[0]), buffer = *static_cast<void**>(parameters[1]),
-                          scale = *static_cast<float*>(parameters[2]), tally = *static_cast<void**>(parameters[3]),
-                          flag = *static_cast<void**>(parameters[4])] {
-    launch(blocks, threads, array, buffer, scale, tally, flag);
+  struct Entry {
+    void (*launch)(unsigned, unsigned, void**);
+    unsigned parameter_bytes[8];
+  };
+  const Entry entry = *static_cast<const Entry*>(function);
+  std::vector<std::vector<char>> copies;
+  for (const unsigned bytes : entry.parameter_bytes) {
+    if (bytes == 0) break;
+    const auto* value = static_cast<const char*>(*parameters++);
+    copies.emplace_back(value, value + bytes);
+  }
+  return enqueue(stream, [=] {
+    std::vector<void*> values;
+    for (const auto& copy : copies) values.push_back(const_cast<char*>(copy.data()));
+    entry.launch(blocks, threads, values.data());
   });
 }
 

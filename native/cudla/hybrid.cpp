@@ -103,7 +103,7 @@ class Hybrid final : public LoadedHandle {
     ++unfinished_;
     slot.rings_alarm = !wait_keeps_deadline();
     try {
-      download(index, module().input_count() + (request.transfers ? 0 : module().output_count()));
+      download(index, module().input_count() + (request.transfers || request.downloads ? 0 : module().output_count()));
       DLA_CUDA_CALL(cuEventRecord, event_of(done_event(index)), task_stream_);
     } catch (const Fault& fault) {
       slot.fault = fault;  // The task is on its way all the same, so whoever waits for it is told.

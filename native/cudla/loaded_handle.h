@@ -33,6 +33,7 @@ struct Memory {
 struct Request {
   bool transfers = true;   // Whether the CPU wrote the inputs and will read the outputs.
   bool droppable = false;  // Whether a newer droppable task may take its place.
+  bool downloads = false;  // Without transfers: whether the CPU will read the outputs all the same.
 };
 
 // One thread at a time may be in is_done() or wait(), and one more in the other calls. Any Fault ends the context.

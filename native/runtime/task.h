@@ -39,6 +39,8 @@ class Task {
 
   // If `checked`, this and finish() throw BadValues for what the tensors' guards refuse.
   void pack(const Inputs& inputs, bool checked);
+  // For a task whose inputs were packed and checked elsewhere. `masked` says that they held -inf.
+  void check_outputs(bool masked) { checked_ = true, masked_ = masked; }
   // Waits, checks, unpacks, and frees the slot whatever happens.
   void finish(const Views& views, cudla::Interrupt interrupt);
 

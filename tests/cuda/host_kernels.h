@@ -6,15 +6,44 @@ static thread_local struct {
   unsigned x;
 } blockIdx, threadIdx;
 
-#define KERNEL(name)                                                                                        \
-  static void name(char*, char*, float, unsigned long long*, unsigned*);                                    \
-  extern "C" void launch_##name(unsigned blocks, unsigned threads, char* array, char* buffer, float factor, \
-                                unsigned long long* tally, unsigned* flag) {                                \
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {                                               \
-      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) name(array, buffer, factor, tally, flag); \
-    }                                                                                                       \
-  }                                                                                                         \
-  static void name
+// What native/cuda_double takes for a function.
+struct Entry {
+  void (*launch)(unsigned blocks, unsigned threads, void** parameters);
+  unsigned parameter_bytes[8];
+};
+
+template <auto Kernel>
+struct Launcher;
+
+template <class... Parameters, void (*Kernel)(Parameters...)>
+struct Launcher<Kernel> {
+  template <class T>
+  static T next(void**& parameters) {
+    return *static_cast<T*>(*parameters++);
+  }
+
+  struct Call {  // Its braces evaluate the arguments in order.
+    Call(Parameters... values) { Kernel(values...); }
+  };
+
+  static void launch(unsigned blocks, unsigned threads, void** parameters) {
+    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
+        void** each = parameters;
+        Call{next<Parameters>(each)...};
+      }
+    }
+  }
+
+  static constexpr Entry kEntry{launch, {sizeof(Parameters)...}};
+};
+
+#define KERNEL(name, ...)                                        \
+  static void name(__VA_ARGS__);                                 \
+  extern "C" const Entry launch_##name = Launcher<name>::kEntry; \
+  static void name(__VA_ARGS__)
+
+inline unsigned char read_only(const unsigned char* at) { return *at; }
 
 inline void atomicAdd(unsigned long long* sum, unsigned long long term) {
   __atomic_fetch_add(sum, term, __ATOMIC_RELAXED);

@@ -69,19 +69,20 @@ def load_double():
     return CudaDouble(library)
 
 
-def compile_for_host(geometry, folder):
+def compile_for_host(name, geometry, folder):
     """The kernel as the double runs it. A misaligned access traps, as it does on a GPU."""
     from dla_toolkit.runtime.cuda.kernel import source
 
     (folder / "geometry.h").write_text(geometry)
-    (folder / "packing.cpp").write_bytes(source("packing.cu"))
+    (folder / "kernel.cpp").write_bytes(source(name))
+    (folder / "values.cuh").write_bytes(source("values.cuh"))
     shutil.copy(Path(__file__).with_name("host_kernels.h"), folder / "intrinsics.cuh")
     flags = (
         "-std=c++17 -shared -fPIC -nostdlib -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error"
     )
     compiler = os.environ.get("CXX", "g++")
     # On aarch64, atomics are calls into libgcc.
-    subprocess.run([compiler, *flags.split(), "packing.cpp", "-lgcc", "-o", "kernel.so"], cwd=folder, check=True)
+    subprocess.run([compiler, *flags.split(), "kernel.cpp", "-lgcc", "-o", "kernel.so"], cwd=folder, check=True)
     return bytes(folder / "kernel.so") + b"\0"
 
 
@@ -109,7 +110,7 @@ def cuda_double(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(double_path().parent), prepend=os.pathsep)
     monkeypatch.setattr(
         "dla_toolkit.runtime.cuda.kernel.compile_kernel",
-        lambda geometry, capability: compile_for_host(geometry, tmp_path_factory.mktemp("kernel")),
+        lambda name, geometry, capability: compile_for_host(name, geometry, tmp_path_factory.mktemp("kernel")),
     )
     double.reset()
     yield double

@@ -79,7 +79,7 @@ def test_camera_frames_give_the_hosts_bits(open_hybrid, kind, channels, shape):
     for values in (random.integers(0, 256, shape, np.uint8), random.random((1, channels, 16, 24), np.float32)):
         np.testing.assert_array_equal(context.submit(*on_gpu([values])).to_host(), context.submit(values))
     with pytest.raises(InputError, match="uint8 frames of input"):
-        context.submit(cuda.GpuArray((16, 25, 2), "uint8"))
+        context.submit(cuda.GpuArray((1, 16, 25, 2), "uint8"))
 
 
 def test_results_are_ordered_on_the_stream_without_a_wait(adder):
@@ -243,10 +243,6 @@ def test_what_cannot_take_gpu_arrays_says_so(open_hybrid, sample):
         open_hybrid(sample).submit_newest(*on_gpu(addends()))
     with pytest.raises(InputError, match='mode="hybrid"'):
         open_hybrid(sample, mode="standalone").submit(*on_gpu(addends()))
-    net = Tiny()
-    split = build(net, net.Atan(net.conv(net.input(1, 4, 8, 8), 4)), allow_host=True)
-    with pytest.raises(InputError, match="runs on the host"):
-        open_hybrid(split).submit(cuda.GpuArray((1, 4, 8, 8), "float32"))
 
 
 def test_nothing_leaks(cuda_double, sample, open_hybrid):

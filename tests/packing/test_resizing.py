@@ -25,6 +25,9 @@ def test_every_instruction_set_gives_the_same_levels_and_they_are_near_the_exact
         rng = np.random.default_rng(seed)
         frame = any_frame(rng, format, int(rng.choice([1, 1, 2])))
         case = frame, any_preprocess(rng), any_size(rng), any_channels(rng, format)
+        if seed % 4 == 0:  # Whole ratios have a kernel of their own.
+            frame = any_frame(rng, format, size=(rng.integers(1, 7, 2) * np.minimum(case[2], 70)).tolist())
+            case = frame, Preprocess(antialias=False), np.minimum(case[2], 70).tolist(), case[3]
         results = []
         for name in _native.instruction_sets():
             _native.use_instruction_set(name)

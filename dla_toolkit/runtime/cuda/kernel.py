@@ -1,4 +1,4 @@
-"""The packing kernel: how kernels/packing.cu divides a tensor among threads, compiled by NVRTC for each geometry."""
+"""The kernels, compiled by NVRTC for each geometry, and how kernels/packing.cu divides a tensor among threads."""
 
 import ctypes
 import functools
@@ -32,6 +32,8 @@ ELEMENT_TYPES = {
     "uint32": "unsigned",
     "uint64": "unsigned long long",
 }
+
+_HEADERS = "intrinsics.cuh", "values.cuh"
 
 Runs = tuple[tuple[int, int], ...]
 _PARAMETER_TYPES = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_float, ctypes.c_void_p, ctypes.c_void_p)
@@ -120,24 +122,17 @@ class Geometry:
             f"#define PACK {spec.pack:d}",
             f"#define REALIGN {self.realigns:d}",
             f"#define ELEMENT {ELEMENT_TYPES[spec.dtype]}",
-            f"#define STORED {'Half' if layout.precision == 'fp16' else 'signed char'}",
+            values_header(layout, spec.normalization or Normalization((0,), (1.0,), (0.0,)), spec.limits),
             f"using Index = unsigned{' long long' if layout.size >= 1 << 31 else ''};",
-            _constants("Index", C=self.c, H=self.h, W=self.w, Lanes=self.lanes, Planes=self.planes),
-            _constants("Index", Tiles=self.tiles, TilesPerRow=self.tiles_per_row, RowPixels=self.row_pixels),
-            _constants("int", Threads=THREADS, PlanesTogether=tiling.planes_together),
-            _constants("int", Pixels=tiling.pixels, Channels=tiling.channels, Warp=WARP),
-            _constants("long long", **{f"Stride{name}": step for name, step in zip("NCHW", self.strides, strict=True)}),
-            _constants("long long", RowStride=layout.row_stride, PlaneStride=layout.plane_stride),
-            _constants("long long", BatchStride=layout.batch_stride),
-            _constants("int", RunAlignment=self._run_alignment(3 if along_pixels else 1)),
-            _constants("int", BufferAlignment=self._buffer_alignment()),
-            _constants(
-                "bool", Frame=bool(spec.normalization), RunsOfPixels=along_pixels, RunsOfChannels=along_channels
-            ),
-            _constants("bool", Checked=spec.limits is not None),
-            _limits(*spec.limits or (0, 0)),
+            constants("Index", C=self.c, H=self.h, W=self.w, Lanes=self.lanes, Planes=self.planes),
+            constants("Index", Tiles=self.tiles, TilesPerRow=self.tiles_per_row, RowPixels=self.row_pixels),
+            constants("int", PlanesTogether=tiling.planes_together),
+            constants("int", Pixels=tiling.pixels, Channels=tiling.channels, Warp=WARP),
+            constants("long long", **{f"Stride{name}": step for name, step in zip("NCHW", self.strides, strict=True)}),
+            constants("int", RunAlignment=self._run_alignment(3 if along_pixels else 1)),
+            constants("int", BufferAlignment=self._buffer_alignment()),
+            constants("bool", Frame=bool(spec.normalization), RunsOfPixels=along_pixels, RunsOfChannels=along_channels),
             _array_offset(self.runs),
-            *_normalization(spec.normalization or Normalization((0,), (1.0,), (0.0,))),
         ]
         return "\n".join(lines) + "\n"
 
@@ -206,7 +201,7 @@ def _alignment(*offsets: int) -> int:
     return math.gcd(WIDEST_ACCESS, *offsets)
 
 
-def _constants(kind: str, **values: int) -> str:
+def constants(kind: str, **values: int) -> str:
     return f"constexpr {kind} {', '.join(f'k{name} = {value:d}' for name, value in values.items())};"
 
 
@@ -227,27 +222,46 @@ def _array_offset(runs: Runs) -> str:
     return f"DEVICE long long array_offset(long long i) {{ return {' + '.join(terms) or 'i'}; }}"
 
 
-def _normalization(normalization: Normalization) -> list[str]:
-    functions = []
-    for name, values in normalization._asdict().items():
-        kind = "int" if name == "source_channel" else "float"
-        *first, last = (str(v) if kind == "int" else _float(v) for v in values)
-        choices = "".join(f"c == {channel} ? {value} : " for channel, value in enumerate(first))
-        functions.append(f"DEVICE {kind} {name}(int c) {{ return {choices}{last}; }}")
-    return functions
+def table(kind: str, name: str, values: Sequence[float]) -> str:
+    """A function from an index to one of the values, which the compiler folds away."""
+    *first, last = (_float(value) if kind == "float" else str(value) for value in values)
+    choices = "".join(f"i == {index} ? {value} : " for index, value in enumerate(first))
+    return f"DEVICE {kind} {name}(int i) {{ return {choices}{last}; }}"
+
+
+def values_header(layout: Layout, normalization: Normalization, limits: tuple[float, float] | None) -> str:
+    """The part of geometry.h that every kernel has."""
+    lines = [
+        f"#define STORED {'Half' if layout.precision == 'fp16' else 'signed char'}",
+        constants("int", Threads=THREADS),
+        constants("long long", RowStride=layout.row_stride, PlaneStride=layout.plane_stride),
+        constants("long long", BatchStride=layout.batch_stride),
+        constants("bool", Checked=limits is not None),
+        _limits(*limits or (0, 0)),
+        table("int", "source_channel", normalization.source_channel),
+        table("float", "gain", normalization.gain),
+        table("float", "bias", normalization.bias),
+    ]
+    return "\n".join(lines)
 
 
 class Kernel:
-    """The packing kernel for one spec, loaded on one device."""
+    """One of kernels/, compiled with a geometry.h and loaded on one device."""
 
-    def __init__(self, device: Device, spec: KernelSpec) -> None:
-        geometry = Geometry(spec)
+    def __init__(self, device: Device, name: str, geometry: str, blocks: int) -> None:
         self.device = device
-        self.configuration = (_load(device.index, geometry.header()), geometry.blocks, 1, 1, THREADS, 1, 1, 0)
+        self.configuration = (_load(device.index, name, geometry), blocks, 1, 1, THREADS, 1, 1, 0)
+
+
+class _Frames(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_int64 * 24),)
 
 
 class Launch(NamedTuple):
-    """A kernel with its arguments. `factor` is the scale or its inverse. `counts` and `flag` are a Sheet's."""
+    """A kernel with its arguments. `factor` is the scale or its inverse. `counts` and `flag` are a Sheet's.
+
+    `frames` has the fields of its namesake in kernels/resizing.cu.
+    """
 
     kernel: Kernel
     array: int
@@ -255,41 +269,47 @@ class Launch(NamedTuple):
     factor: float
     counts: int = 0
     flag: int = 0
+    frames: tuple[int, ...] = ()
+
+    def placed(self, buffer: int, counts: int = 0, flag: int = 0) -> "Launch":
+        """Of one that was planned for a buffer at address 0."""
+        return Launch(self.kernel, self.array, self.buffer + buffer, self.factor, counts, flag, self.frames)
 
     def queue(self, stream: int) -> None:
-        kernel = self.kernel
-        kernel.device.call("cuLaunchKernel", *kernel.configuration, stream, (self[1:], _PARAMETER_TYPES), 0)
+        values: tuple[Any, ...] = self[1:-1]
+        parameters = (
+            ((*values, _Frames(self.frames)), (*_PARAMETER_TYPES, None)) if self.frames else (values, _PARAMETER_TYPES)
+        )
+        self.kernel.device.call("cuLaunchKernel", *self.kernel.configuration, stream, parameters, 0)
 
 
 def source(name: str) -> bytes:
     return resources.files(__package__).joinpath("kernels").joinpath(name).read_bytes()
 
 
-def compile_kernel(geometry: str, capability: tuple[int, int]) -> bytes:
+def compile_kernel(name: str, geometry: str, capability: tuple[int, int]) -> bytes:
     """Machine code for a GPU of that compute capability. It takes no GPU."""
-    headers = {b"geometry.h": geometry.encode(), b"intrinsics.cuh": source("intrinsics.cuh")}
+    headers = {b"geometry.h": geometry.encode(), **{each.encode(): source(each) for each in _HEADERS}}
     # A fused multiply-add would round a frame's normalization otherwise than the CPU does.
     options = [b"--gpu-architecture=sm_%d%d" % capability, b"--std=c++17", b"--fmad=false"]
     program = _call(
-        "nvrtcCreateProgram", source("packing.cu"), b"packing.cu", len(headers), list(headers.values()), list(headers)
+        "nvrtcCreateProgram", source(name), name.encode(), len(headers), list(headers.values()), list(headers)
     )
     try:
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), options)
         if status:
             log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise MachineError(
-                f"NVRTC could not compile the packing kernel ({status.name}). Is it as new as this GPU?\n{log}"
-            )
+            raise MachineError(f"NVRTC could not compile {name} ({status.name}). Is it as new as this GPU?\n{log}")
         return _read(program, "CUBIN")
     finally:
         _call("nvrtcDestroyProgram", program)
 
 
 @functools.cache
-def _load(device_index: int, geometry: str) -> Any:
+def _load(device_index: int, name: str, geometry: str) -> Any:
     # Modules stay loaded: queued work and graphs may refer to them, and each takes a few kilobytes.
     device = Device(device_index)
-    module = device.call("cuModuleLoadData", compile_kernel(geometry, device.info().compute_capability))
+    module = device.call("cuModuleLoadData", compile_kernel(name, geometry, device.info().compute_capability))
     return device.call("cuModuleGetFunction", module, b"run")
 
 

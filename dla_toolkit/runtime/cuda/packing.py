@@ -19,7 +19,7 @@ from dla_toolkit.loadable.preprocess import Normalization
 from dla_toolkit.packing import FLOAT_TYPES, check_real_type, standard_packer, type_name
 from dla_toolkit.runtime.cuda.driver import Device
 from dla_toolkit.runtime.cuda.interop import StreamWork
-from dla_toolkit.runtime.cuda.kernel import WIDEST_ACCESS, Kernel, KernelSpec, Launch
+from dla_toolkit.runtime.cuda.kernel import ELEMENT_TYPES, WIDEST_ACCESS, Geometry, Kernel, KernelSpec, Launch
 from dla_toolkit.runtime.cuda.memory import GpuView
 from dla_toolkit.runtime.cuda.streams import Graph, Stream, StreamLike
 from dla_toolkit.types import Array
@@ -122,7 +122,8 @@ class GpuPacker:
                 *misalignments,
                 self._limits,
             )
-            self._kernels[key] = Kernel(device, spec)
+            geometry = Geometry(spec)
+            self._kernels[key] = Kernel(device, "packing.cu", geometry.header(), geometry.blocks)
         return self._kernels[key]
 
 
@@ -156,6 +157,20 @@ def footprint(array: GpuView) -> Array:
     """An ndarray at the same addresses, for NumPy's test of shared memory. Its values must never be touched."""
     interface = {"version": 3, "shape": array.shape, "strides": array.strides, "data": (array.address, True)}
     return np.asarray(SimpleNamespace(__array_interface__={**interface, "typestr": np.dtype(array.dtype).str}))
+
+
+def download(work: StreamWork, array: Any, what: str) -> Array:
+    """A host copy with the same strides, once the stream has come to it."""
+    view = work.read(array, what)
+    if view.dtype != "bool" and view.dtype not in ELEMENT_TYPES:
+        check_real_type(view.dtype, what)
+    if 0 in view.shape:
+        return np.empty(view.shape, view.dtype)
+    begin, end = _extent(view)
+    memory = np.empty(end - begin, np.uint8)
+    # A copy to memory that is not page-locked is complete when the call returns.
+    work.device.call("cuMemcpyDtoHAsync", memory.ctypes.data, begin, memory.size, work.stream)
+    return np.ndarray(view.shape, view.dtype, memory, view.address - begin, _strides(view))
 
 
 def _strides(array: GpuView) -> tuple[int, ...]:

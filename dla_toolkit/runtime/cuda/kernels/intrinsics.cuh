@@ -1,6 +1,9 @@
 // All that the kernels need of the GPU's own instructions. NVRTC has no cuda_fp16.h unless the toolkit is installed.
 #define DEVICE __device__ __forceinline__
-#define KERNEL(name) extern "C" __global__ void __launch_bounds__(kThreads) name
+#define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(kThreads) name(__VA_ARGS__)
+
+// Of memory that the kernel does not write.
+DEVICE unsigned char read_only(const unsigned char* at) { return __ldg(at); }
 
 // These round to nearest even, and give one and the same NaN for any.
 DEVICE unsigned short round_to_half(float x) {
