@@ -1,15 +1,13 @@
-"""The host's whole cost from a camera's frame to a YOLO's results, beside Ultralytics' own. Needs `ultralytics`."""
+"""The host's whole cost from a camera's frame to a YOLO's results, beside Ultralytics' own."""
 
-import os
 import tempfile
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 
-import cv2
 import numpy as np
 import onnx_ir as ir
 import skimage.data
-import torch
 
 import dla_toolkit
 from benchmarks.timing import duration, side_by_side, table
@@ -25,13 +23,16 @@ from dla_toolkit.loadable.manifest import Tensor
 from dla_toolkit.loadable.preprocess import PRESETS
 from dla_toolkit.tasks.decoding import candidates
 from tests.conftest import ZOO
+from tests.integrations.conftest import borrow_packages
 
-os.environ.setdefault("YOLO_OFFLINE", "1")
+borrow_packages(ZOO.parent / "zoo-venv")
+cv2, torch, ultralytics = map(import_module, ("cv2", "torch", "ultralytics"))
 
 FULL_HD = (1920, 1080)
 OTHER_SIZES = ((640, 480), (1366, 768), (3840, 2160))
 USUAL = 100
 WARM_FRAMES = 4
+ROUNDS = 30
 
 
 def photograph(size: tuple[int, int]) -> np.ndarray:
@@ -74,9 +75,7 @@ def threshold_for(count: int, scores: np.ndarray) -> tuple[float, int]:
 
 
 def rows(model: Path, task: str, precision: str, cases: list[tuple[tuple[int, int], int]]) -> Iterator[list[object]]:
-    from ultralytics import YOLO
-
-    loadable, theirs = build(model, precision), YOLO(model, task)
+    loadable, theirs = build(model, precision), ultralytics.YOLO(model, task)
     theirs.predict(photograph(FULL_HD), conf=1.0, verbose=False)
     for size, count in cases:
         pixels = photograph(size)
@@ -97,7 +96,7 @@ def rows(model: Path, task: str, precision: str, cases: list[tuple[tuple[int, in
 def compare(loadable, theirs, pixels: np.ndarray, outputs: tuple[np.ndarray, ...], confidence: float):
     """Their NMS changes its input, so each turn gets a copy, whose time is taken off."""
 
-    def copies() -> list[torch.Tensor]:
+    def copies() -> list:
         return [torch.from_numpy(output.copy()) for output in outputs]
 
     def by_ultralytics():
@@ -108,7 +107,7 @@ def compare(loadable, theirs, pixels: np.ndarray, outputs: tuple[np.ndarray, ...
         found = predict(Frame(pixels, "bgr"))
         return found, found.mask
 
-    with dla_toolkit.Predictor(loadable, confidence=confidence, cores=[0]) as predict:
+    with dla_toolkit.Predictor(loadable, confidence=confidence) as predict:
         for _ in range(WARM_FRAMES):  # Fills every buffer with real results, which then stay there.
             by_us()
         with virtual.configured(arithmetic=False):
@@ -116,7 +115,7 @@ def compare(loadable, theirs, pixels: np.ndarray, outputs: tuple[np.ndarray, ...
             expected = expected[(expected[:, 2:] > expected[:, :2]).all(axis=1)]
             assert abs(len(found) - len(expected)) <= 0.1 * len(expected) + 1, (len(found), len(expected))  # Ties.
             jobs = {"ours": by_us, "theirs": by_ultralytics, "copies": copies}
-            times = side_by_side(jobs, rounds=15, summary=min)
+            times = side_by_side(jobs, rounds=ROUNDS, summary=min)
     return times | {"theirs": times["theirs"] - times["copies"]}, len(found)
 
 
@@ -141,7 +140,7 @@ All that the host does for one BGR frame, on one thread. Ours is a call of `Pred
 off and real results left in its buffers. Ultralytics' is its preprocessing and postprocessing of the same outputs. The
 models are untrained, at 640x640, with their scores spread out, and the threshold is set to let that many candidates
 pass. Our masks are drawn at the frame's size, and theirs at the input's.
-Each time is the least of 15 turns.
+Each time is the least of {ROUNDS} turns.
 
 {table(["Model", "Frame", "Candidates", "Found", "Ultralytics", "Ours", "Speedup", "Target"], lines)}
 """

@@ -6,6 +6,7 @@ from dla_toolkit.types import Array
 
 _BLOCK = 128
 """NMS compares this many boxes at a time with each other, which keeps its matrices in the cache."""
+_IS_WORSE = np.triu(np.ones((_BLOCK, _BLOCK), bool), 1)
 _TINY = 1e-7
 _CORNER_SIGNS = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]], np.float32)
 
@@ -32,18 +33,28 @@ def envelopes(xywhr: Array) -> Array:
 
 def box_iou(a: Array, b: Array) -> Array:
     """The intersection over union of each box of `a` with each of `b`."""
-    shared, both = _areas(a, b)
-    iou: Array = shared / np.maximum(both - shared, _TINY)
+    a, b = _planes(a), _planes(b)
+    shared = np.maximum(_intersections(a, b), 0)
+    iou: Array = shared / np.maximum(_area(a)[:, None] + _area(b) - shared, _TINY)
     return iou
 
 
-def _areas(a: Array, b: Array) -> tuple[Array, Array]:
-    """Of each pair: the intersection, and the sum of the two."""
-    a, b = a.T[:, :, None], np.ascontiguousarray(b.T)[:, None]
-    sides = np.minimum(a[2:], b[2:])
-    sides -= np.maximum(a[:2], b[:2])
-    sides *= sides > 0
-    return sides[0] * sides[1], (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
+def _planes(boxes: Array) -> Array:
+    return np.ascontiguousarray(boxes.T)
+
+
+def _area(planes: Array) -> Array:
+    area: Array = (planes[2] - planes[0]) * (planes[3] - planes[1])
+    return area
+
+
+def _intersections(a: Array, b: Array) -> Array:
+    """The area that each box of `a` shares with each of `b`. Where there is none, it may be below 0."""
+    sides = np.minimum(a[2:, :, None], b[2:, None])
+    sides -= np.maximum(a[:2, :, None], b[:2, None])
+    shared: Array = np.maximum(sides[0], 0, out=sides[0])
+    shared *= sides[1]
+    return shared
 
 
 def probiou(a: Array, b: Array) -> Array:
@@ -75,30 +86,39 @@ def nms(boxes: Array, class_id: Array, iou: float, limit: int) -> Array:
     there a box that is suppressed still suppresses others.
     """
     is_greedy = boxes.shape[1] == 4
-    kept: list[int] = []
-    for start in range(0, len(boxes), _BLOCK):
-        block = np.arange(start, min(start + _BLOCK, len(boxes)))
-        if start:
-            better = np.array(kept) if is_greedy else np.arange(start)
-            block = block[~_overlapping(boxes, class_id, better, block, iou).any(axis=0)]
-        rows = np.packbits(_overlapping(boxes, class_id, block, block, iou), axis=1, bitorder="little")
-        content, step, suppressed = rows.tobytes(), rows.shape[1], 0
-        for place, index in enumerate(block.tolist()):
-            survives = not suppressed >> place & 1
-            if survives:
-                kept.append(index)
-            if survives or not is_greedy:
-                suppressed |= int.from_bytes(content[place * step : (place + 1) * step], "little")
+    planes, class_id = _planes(boxes), class_id.astype(np.int32)
+    # IoU > t where the intersection exceeds t / (1 + t) of the two areas together.
+    shares = _area(planes) * (iou / (1 + iou))
+
+    def overlapping(rows: Array | slice, columns: Array | slice) -> Array:
+        over: Array = class_id[rows, None] == class_id[columns]
+        if is_greedy:
+            over &= _intersections(planes[:, rows], planes[:, columns]) > shares[rows, None] + shares[columns]
+        else:
+            over &= probiou(boxes[rows], boxes[columns]) >= iou
+        return over
+
+    first = slice(_BLOCK)
+    kept = _survivors(overlapping(first, first), is_greedy)
+    for start in range(_BLOCK, len(boxes), _BLOCK):
         if len(kept) >= limit:
             break
-    return np.array(kept[:limit], np.intp)
+        is_suppressed = _any(overlapping(kept if is_greedy else slice(start), slice(start, start + _BLOCK)))
+        block = start + np.flatnonzero(~is_suppressed) if is_greedy else np.arange(start, start + len(is_suppressed))
+        block = block[_survivors(overlapping(block, block), is_greedy)]
+        kept = np.concatenate([kept, block[~is_suppressed[block - start]]])
+    return kept[:limit]
 
 
-def _overlapping(boxes: Array, class_id: Array, rows: Array, columns: Array, iou: float) -> Array:
-    over: Array = class_id[rows, None] == class_id[columns]
-    if boxes.shape[1] == 4:
-        shared, both = _areas(boxes[rows], boxes[columns])
-        over &= shared > both * (iou / (1 + iou))
-    else:
-        over &= probiou(boxes[rows], boxes[columns]) >= iou
-    return over
+def _any(over: Array) -> Array:
+    in_column: Array = np.logical_or.reduce(over)
+    return in_column
+
+
+def _survivors(over: Array, is_greedy: bool) -> Array:
+    """Cluster-NMS (Zheng et al.): in each round only the last one's survivors suppress, which settles on greedy NMS."""
+    over &= _IS_WORSE[: len(over), : len(over)]
+    survives = ~_any(over)
+    while is_greedy and (again := ~_any(over[survives])).tobytes() != survives.tobytes():
+        survives = again
+    return survives.nonzero()[0]

@@ -3,6 +3,7 @@
 A decoder gives them in the pixels of the model's input, and `in_frame` moves them to the frame's.
 """
 
+import collections
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from dla_toolkit.types import Array
 
 UNSEEN = -1
 """The class of a pixel that a crop or a region of interest kept from the model."""
+_BAND_ROWS = 64
 
 
 class MapView(NamedTuple):
@@ -55,17 +57,24 @@ class Masks:
     prototypes: Array
     view: MapView
 
-    def patches(self, xyxy: Array) -> Iterator[MaskPatch]:
+    def patches(self, xyxy: Array, whole: Array | None = None) -> Iterator[MaskPatch]:
+        """Each mask within its box. Given `whole` pictures to draw in, the patches are parts of those."""
         count, height, width = self.prototypes.shape
         bounds = np.clip(np.ceil(xyxy), 0, self.view.size * 2).astype(int).tolist()
-        for (left, top, right, bottom), mix in zip(bounds, self.coefficients, strict=True):
+        for index, ((left, top, right, bottom), mix) in enumerate(zip(bounds, self.coefficients, strict=True)):
             if right <= left or bottom <= top:
                 yield MaskPatch(left, top, np.zeros((0, 0), bool))
                 continue
             columns, across = _interpolation(self.view.positions(0, left, right, width), width)
             rows, down = _interpolation(self.view.positions(1, top, bottom, height), height)
             logits = (mix @ self.prototypes[:, rows, columns].reshape(count, -1)).reshape(len(down), len(across))
-            yield MaskPatch(left, top, down.T @ (logits @ across) > 0)
+            wide, shape = logits @ across, (bottom - top, right - left)
+            pixels = np.empty(shape, bool) if whole is None else whole[index, top:bottom, left:right]
+            for start in range(0, len(pixels), _BAND_ROWS):  # A band reads few rows, and stays in the cache.
+                weights = down[:, start : start + _BAND_ROWS]
+                read = slice((weights[:, 0] > 0).argmax(), len(weights) - (weights[::-1, -1] > 0).argmax())
+                np.greater(weights[read].T @ wide[read], 0, out=pixels[start : start + _BAND_ROWS])
+            yield MaskPatch(left, top, pixels)
 
 
 def _interpolation(positions: Array, length: int) -> tuple[slice, Array]:
@@ -115,8 +124,7 @@ class Detections:
         if self.masks is None:
             return None
         whole = np.zeros((len(self), *self.masks.view.size[::-1]), bool)
-        for mask, (left, top, pixels) in zip(whole, self.mask_patches(), strict=True):
-            mask[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+        collections.deque(self.masks.patches(self.xyxy, whole), maxlen=0)
         return whole
 
     def mask_patches(self) -> Iterator[MaskPatch]:

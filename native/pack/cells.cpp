@@ -13,7 +13,7 @@ using Index = std::int64_t;
 using Codes = std::int8_t __attribute__((vector_size(16)));
 using Halves = std::int16_t __attribute__((vector_size(16)));
 
-constexpr Index kBlock = 32, kVector = 16;
+constexpr Index kBlock = 32, kVector = 16, kGroup = 8;
 constexpr std::int16_t kMagnitude = 0x7fff, kExponent = 0x7c00;
 
 template <typename T>
@@ -42,18 +42,44 @@ bool any(Vector hits) {
   return words[0] | words[1];
 }
 
+// Whether any of kGroup vectors, a block apart, may be over the limit.
+Codes any_over(const std::uint8_t* from, Codes limit) {
+  Codes hits{};
+  for (Index i = 0; i < kGroup; ++i) hits |= over(load<Codes>(from + i * kBlock), limit);
+  return hits;
+}
+
+// Among bits of one sign, the least and the greatest integer hold the extreme values.
+Halves any_over(const std::uint8_t* from, Halves limit) {
+  Halves least = load<Halves>(from), most = least;
+  for (Index i = 1; i < kGroup; ++i) {
+    const auto bits = load<Halves>(from + i * kBlock);
+    least = bits < least ? bits : least;
+    most = bits > most ? bits : most;
+  }
+  return (over(least, limit) | over(most, limit) | ((least ^ most) < 0)) & (limit != kMagnitude);
+}
+
+// Nearly every group of cells has none that passes, and is done with at once.
 template <typename Vector>
 void scan_blocked_row(const std::uint8_t* row, const ChannelRun& gate, const std::uint8_t* limits, Index first,
                       std::vector<Index>& found) {
   const Index width = gate.layout.shape[3], step = gate.layout.plane_stride, end = planes(gate) * kBlock;
-  for (Index x = 0; x < width; ++x) {
+  const auto passes = [&](Index x, auto test) {
     Vector hits{};
     const std::uint8_t* block = row + x * kBlock;
     for (Index at = 0; at < end; at += kBlock, block += step) {
-      hits |= over(load<Vector>(block), load<Vector>(limits + at)) |
-              over(load<Vector>(block + kVector), load<Vector>(limits + at + kVector));
+      hits |= test(block, load<Vector>(limits + at)) | test(block + kVector, load<Vector>(limits + at + kVector));
     }
-    if (any(hits)) found.push_back(first + x);
+    return any(hits);
+  };
+  const auto group = [](const std::uint8_t* from, Vector limit) { return any_over(from, limit); };
+  const auto cell = [](const std::uint8_t* from, Vector limit) { return over(load<Vector>(from), limit); };
+  for (Index start = 0; start < width; start += kGroup) {
+    if (start + kGroup <= width && !passes(start, group)) continue;
+    for (Index x = start; x < std::min(start + kGroup, width); ++x) {
+      if (passes(x, cell)) found.push_back(first + x);
+    }
   }
 }
 
