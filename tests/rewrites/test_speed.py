@@ -181,7 +181,7 @@ def test_a_large_convolution_before_an_fp16_output_stays_int8_with_a_range_for_e
     (part,) = job.plan.dla_graphs
     assert [node.op_type for node in part.model.graph if node.name in part.fp16_layers] == ["BatchNormalization"]
     feeds = random_feeds(model, 9)
-    (expected,), (actual,) = run(model, feeds), PlanRunner(job.plan)(feeds).values()
+    (expected,), actual = run(model, feeds), PlanRunner(job.plan)(feeds)[model.graph.outputs[0].name]
     assert sqnr_db(expected[:, 4:], actual[:, 4:]) > 25
     last = model.graph[-1].name
     assert built(model, output_format="fp16:chw16", layer_precision={last: "fp16"}).records.int8.fp16_layers == [last]
