@@ -172,19 +172,20 @@ def built(model, **options):
     return pipeline.run(pipeline.Compilation(ir.to_proto(model), options), until=pipeline.simulate)
 
 
-def test_a_large_convolution_before_an_fp16_output_stays_int8_with_a_range_for_each_channel():
+@pytest.mark.parametrize(
+    ("gain", "pin", "in_fp16"), [(8, "int8", "BatchNormalization"), (8, "fp16", "Conv"), (100, "int8", "Conv")]
+)
+def test_a_scale_writes_an_fp16_output_unless_the_layer_is_pinned_or_its_channels_are_unlike(gain, pin, in_fp16):
     net = Tiny()
-    gains = np.float32([100] * 4 + [1] * 60)
+    gains = np.float32([gain] * 4 + [1] * 60)
     hidden = net.Relu(net.conv(net.input(1, 32, 64, 64), 64))
     model = net.model(net.Conv(hidden, net.weights(64, 64, 1, 1) * gains[:, None, None, None]))
-    job = built(model, output_format="fp16:chw16")
+    job = built(model, output_format="fp16:chw16", layer_precision={model.graph[-1].name: pin})
     (part,) = job.plan.dla_graphs
-    assert [node.op_type for node in part.model.graph if node.name in part.fp16_layers] == ["BatchNormalization"]
+    assert [node.op_type for node in part.model.graph if node.name in part.fp16_layers] == [in_fp16]
     feeds = random_feeds(model, 9)
     (expected,), actual = run(model, feeds), PlanRunner(job.plan)(feeds)[model.graph.outputs[0].name]
     assert sqnr_db(expected[:, 4:], actual[:, 4:]) > 25
-    last = model.graph[-1].name
-    assert built(model, output_format="fp16:chw16", layer_precision={last: "fp16"}).records.int8.fp16_layers == [last]
 
 
 def test_the_cache_that_prepare_writes_serves_without_the_speedups_too(tmp_path):
