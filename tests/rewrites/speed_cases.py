@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from dla_toolkit.compiler.ir.query import dims
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.rewrites.dla import rewrite_for_dla
@@ -153,6 +155,13 @@ def nothing_between(net, pick):
         return net.conv(same(net, x, 64, group=pick(1, 32, 2), strides=[pick(1, 2), 1]), 64, group=group)
     y = net.Conv(x, net.weights(32, 32)[:, :, None, None]) if form == "no bias" else net.conv(x, 32, group=pick(1, 32))
     return net.conv(y, 64, (3, 2), group, pads=pick([0] * 4, [1, 0, 1, 1]), strides=[pick(1, 2), 1])
+
+
+@case(linear.merge_selection)
+def odd_channels(net, pick):
+    x = features(net, pick, pick(128, 20), 14)
+    one_hot = np.eye(dims(x)[1], dtype=np.float32)[1::2, :, None, None]
+    return same(net, net.Conv(x, one_hot), 64, pick(1, 3))
 
 
 def narrow_stage(net, pick, width):

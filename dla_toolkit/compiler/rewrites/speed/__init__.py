@@ -11,7 +11,7 @@ from dla_toolkit.compiler.rewrites.speed.tuner import Speedup, Tuner
 from dla_toolkit.compiler.rules import Target
 
 PASSES: tuple[tuple[Speedup, ...], ...] = (
-    (linear.merge_branches, linear.merge_consecutive),
+    (linear.merge_branches, linear.merge_consecutive, linear.merge_selection),
     (concats.sum_in_weights, concats.join_siblings, concats.extend_concat),
     (pixels.in_squares,),
     (pixels.in_pairs,),
@@ -19,7 +19,7 @@ PASSES: tuple[tuple[Speedup, ...], ...] = (
     (concats.align_concat, concats.scale_before_concat),
 )
 """Each entry is one pass, and its rewrites compete for each node."""
-_NEW_WEIGHTS = (linear.merge_branches, linear.merge_consecutive, concats.sum_in_weights)
+_NEW_WEIGHTS = (linear.merge_branches, linear.merge_consecutive, linear.merge_selection, concats.sum_in_weights)
 
 
 def rewrite_for_speed(model: ir.Model, target: Target, options: ModelOptions, *, is_quantized: bool) -> Rewritten:

@@ -63,9 +63,9 @@ class Linear(NamedTuple):
         return wide.reshape(kernels, -1, *taps)
 
 
-def _private(value: ir.Value) -> Linear | None:
+def _private(value: ir.Value, *op_types: str) -> Linear | None:
     """The linear layer that makes the value, if it has one reader."""
-    node = made_by(value, "Conv", "BatchNormalization", "AveragePool")
+    node = made_by(value, *op_types)
     is_private = sole_consumer(value) and len(value.uses()) == 1
     return Linear.of(node) if node and is_private and not attribute(node, "ceil_mode") else None
 
@@ -85,7 +85,7 @@ def merge_branches(tuner: Tuner, node: ir.Node) -> Swaps | None:
     if not is_by_position(node) or not any(made_by(x, "Conv") for x in activations(node)):
         return None
     left, right = activations(node)
-    first, second = _private(left), _private(right)
+    first, second = (_private(x, "Conv", "BatchNormalization", "AveragePool") for x in (left, right))
     # A bare 1 among its weights would coarsen an INT8 kernel, which does that Add for next to nothing.
     if tuner.precision(node) == "fp16":
         first = Linear.identity(left) if second and second.x is left else first
@@ -125,10 +125,23 @@ def _taps_within(window: AxisWindow, union: AxisWindow) -> Array:
     return np.asarray((_offsets(window) + union.before) // union.dilation)
 
 
+@speedup("let the convolution after it take the channels, with zero weights for the others", "Conv")
+def merge_selection(tuner: Tuner, node: ir.Node) -> Swaps | None:
+    """After a one-hot convolution, a kernel keeps its weights."""
+    first = _private(operand(node), "Conv")
+    if first is None or first.windows != _ONE_TAP or np.count_nonzero(first.weights[0]) != 1:
+        return None
+    is_one_hot = np.count_nonzero(first.weights) == len(first.weights) == np.count_nonzero(first.weights == 1)
+    return _product(tuner, first, node) if is_one_hot else None
+
+
 @speedup("merge it with the convolution next to it", "Conv", least_ms=_MORE_THAN_A_START_MS)
 def merge_consecutive(tuner: Tuner, node: ir.Node) -> Swaps | None:
-    if not made_by(node.inputs[0], "Conv") or not (first := _private(operand(node))):
-        return None
+    first = _private(operand(node), "Conv")
+    return _product(tuner, first, node) if first else None
+
+
+def _product(tuner: Tuner, first: Linear, node: ir.Node) -> Swaps | None:
     second = Linear.of(node)
     is_padded = any(each.before or each.after for each in second.windows)
     if second.windows != _ONE_TAP and (first.windows != _ONE_TAP or (is_padded and first.bias.any())):
