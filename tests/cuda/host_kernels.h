@@ -43,7 +43,10 @@ struct Launcher<Kernel> {
   extern "C" const Entry launch_##name = Launcher<name>::kEntry; \
   static void name(__VA_ARGS__)
 
-inline unsigned char read_only(const unsigned char* at) { return *at; }
+template <class T>
+T read_only(const char* at) {
+  return *reinterpret_cast<const T*>(at);
+}
 
 inline void atomicAdd(unsigned long long* sum, unsigned long long term) {
   __atomic_fetch_add(sum, term, __ATOMIC_RELAXED);

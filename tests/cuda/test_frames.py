@@ -20,10 +20,12 @@ from tests.runtime.models import SMALL, chain, relay, relay_case, relu, same, wi
 H, W = 9, 12
 
 
-def twin(frame):
+def twin(frame, offset=0):
     """The frame on the GPU, with padded rows."""
     planes = [
-        Mirror(lambda new, shape=plane.shape: new(np.add(shape, (0, 1, 3, 0)), np.uint8)[:, 1:, :-3]).upload(plane)
+        Mirror(lambda new, shape=plane.shape: new(np.add(shape, (0, 1, 3, 0)), np.uint8)[:, 1:, :-3], offset).upload(
+            plane
+        )
         for plane in frame.planes
     ]
     return Frame(planes, frame.format, matrix=frame.matrix, full_range=frame.full_range, region=frame.region)
@@ -51,7 +53,10 @@ def test_the_kernel_gives_the_hosts_bytes(cuda_driver, format, seeds):
         for _ in range(8):  # One kernel serves every size.
             host = any_frame(rng, format, batch)
             host.matrix, host.full_range = first.matrix, first.full_range
-            frame, buffer = twin(host), Mirror(lambda new, size=layout.size: new((size,), np.uint8)).upload()
+            frame, buffer = (
+                twin(host, seed // 2 % 2),
+                Mirror(lambda new, size=layout.size: new((size,), np.uint8)).upload(),
+            )
             work = StreamWork(buffer, "", None)
             views = [work.read(array, "") for array in frame.arrays]
             resizer.pack(work.device, frame, views, work.write(buffer, "").address).queue(work.stream)
@@ -118,3 +123,16 @@ def test_a_split_models_values_are_checked_for_that_frame_alone(open_hybrid):
     with pytest.raises(NonFiniteError, match="after_double"):
         context.submit(*on_gpu([ones * 60000]))
     same(context.submit(*on_gpu([ones * 2])), ones * 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_frames_of_pytorch_and_cupy_give_arrays_of_theirs(open_hybrid, library):
+    module = pytest.importorskip(library)
+    context = open_hybrid(with_preset(relu((1, 3, H, W), format="dla_hwc4", image_input="bgr")))
+    pixels = np.random.default_rng(0).integers(0, 256, (1080, 1920, 4), np.uint8)
+    there = module.from_numpy(pixels).cuda() if library == "torch" else module.asarray(pixels)
+    for given in (lambda a: a[..., :3]), (lambda a: Frame(a, "bgra")), (lambda a: Frame(a[..., 1], "nv12")):
+        found = context.submit(given(there))
+        assert type(found) is type(there)
+        same(found.tolist(), context.submit(given(pixels)))

@@ -12,7 +12,7 @@ from dla_toolkit.loadable.layout import Layout
 from dla_toolkit.loadable.preprocess import PRESETS
 from dla_toolkit.runtime.cuda import kernel
 from dla_toolkit.runtime.cuda.kernel import Geometry, KernelSpec, compile_kernel
-from dla_toolkit.runtime.cuda.resizing import GpuResizer
+from dla_toolkit.runtime.cuda.resizing import GpuResizer, PlaneForm
 from tests.packing.frames import any_frame
 from tests.packing.reference import KINDS
 
@@ -54,7 +54,9 @@ def test_the_resizing_kernel_compiles_for_orin(format, preset, scale):
     layout = Layout.of("dla_hwc4", "int8" if scale else "fp16", (1, 3, 32, 32))
     resizer = GpuResizer(fitting, layout, scale, PRESETS[preset].normalization("rgb", 3), (-9, 9))
     spec = fitting.spec(any_frame(np.random.default_rng(0), format, size=(100, 80)))
-    assert compile_kernel("resizing.cu", resizer.header(spec, (1, 2, 2)), ORIN).startswith(b"\x7fELF")
+    assert compile_kernel(
+        "resizing.cu", resizer.geometry(spec, [PlaneForm(4, 1, 4), PlaneForm(2, 1, 2)], 1)[0], ORIN
+    ).startswith(b"\x7fELF")
 
 
 @pytest.mark.slow

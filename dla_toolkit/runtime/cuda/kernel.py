@@ -254,7 +254,7 @@ class Kernel:
 
 
 class _Frames(ctypes.Structure):
-    _fields_ = (("words", ctypes.c_int64 * 24),)
+    _fields_ = (("words", ctypes.c_int64 * 21),)
 
 
 class Launch(NamedTuple):

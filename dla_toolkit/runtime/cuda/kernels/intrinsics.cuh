@@ -3,7 +3,10 @@
 #define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(kThreads) name(__VA_ARGS__)
 
 // Of memory that the kernel does not write.
-DEVICE unsigned char read_only(const unsigned char* at) { return __ldg(at); }
+template <class T>
+DEVICE T read_only(const char* at) {
+  return __ldg(reinterpret_cast<const T*>(at));
+}
 
 // These round to nearest even, and give one and the same NaN for any.
 DEVICE unsigned short round_to_half(float x) {

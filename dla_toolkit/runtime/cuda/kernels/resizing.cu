@@ -1,5 +1,6 @@
-// Resizes, converts and packs frames, a pixel to a thread, with the arithmetic and the units of native/resize.
-// geometry.h, which resizing.py writes, states the pixel format and the tensor. The frame's size is an argument.
+// Resizes, converts and packs frames, kRows pixels of a column to a thread, with the arithmetic and the units of
+// native/resize. geometry.h, which resizing.py writes, states the pixel format and the tensor. The frame's size is an
+// argument.
 #include "values.cuh"
 
 using Long = long long;
@@ -8,15 +9,15 @@ struct Axis {
   Long first, end, centre, step, offset, count;
 };
 
-// One channel of one plane. Strides are bytes.
-struct Source {
-  const unsigned char* data;
+// Strides are bytes.
+struct Plane {
+  const char* data;
   Long image_stride, row_stride;
 };
 
 struct Frames {
   Axis x, y;
-  Source sources[4];
+  Plane planes[3];
 };
 
 constexpr Long kOnePixel = 1ll << 32;
@@ -26,22 +27,19 @@ DEVICE int rounded(int value, int bits) { return (value + (1 << (bits - 1))) >> 
 DEVICE int clamped(int value, int low, int high) { return value < low ? low : value > high ? high : value; }
 DEVICE int saturated(int word) { return clamped(word, -32768, 32767); }
 
-// One frame's samples, less kMiddle.
+// One frame's samples. Sources that share a plane share its addresses, and its loads where a pixel is an aligned word.
 struct Image {
-  DEVICE Image(const Frames& frames, int n) {
-#pragma unroll
-    for (int s = 0; s < kSources; ++s) {
-      data[s] = frames.sources[s].data + n * frames.sources[s].image_stride;
-      row_strides[s] = frames.sources[s].row_stride;
-    }
-  }
-
   DEVICE int at(int s, int y, int x) const {
-    return read_only(data[s] + (y >> y_shift(s)) * row_strides[s] + (x >> x_shift(s)) * pixel_stride(s)) - kMiddle;
+    const Plane& in = frames.planes[plane(s)];
+    const char* pixel =
+        in.data + n * in.image_stride + (y >> y_shift(s)) * in.row_stride + (x >> x_shift(s)) * pixel_stride(s);
+    if (word_bytes(s) == 4) return read_only<unsigned>(pixel) >> 8 * channel_offset(s) % 32 & 255;
+    if (word_bytes(s) == 2) return read_only<unsigned short>(pixel) >> 8 * channel_offset(s) % 16 & 255;
+    return read_only<unsigned char>(pixel + channel_offset(s));
   }
 
-  const unsigned char* data[kSources];
-  Long row_strides[kSources];
+  const Frames& frames;
+  int n;
 };
 
 struct TwoTaps {
@@ -55,13 +53,13 @@ struct TwoTaps {
   int first, second, weight;
 };
 
-DEVICE void filter_two_taps(const Image& image, const Frames& frames, int x, int y, int (&words)[kSources]) {
-  const TwoTaps across(frames.x, x, kAcrossBits), down(frames.y, y, kDownBits);
+DEVICE void filter_two_taps(const Image& image, int x, int y, int (&words)[kSources]) {
+  const TwoTaps across(image.frames.x, x, kAcrossBits), down(image.frames.y, y, kDownBits);
 #pragma unroll
   for (int s = 0; s < kSources; ++s) {
     const auto blend = [&](int row) {
       return image.at(s, row, across.first) * ((1 << kAcrossBits) - across.weight) +
-             image.at(s, row, across.second) * across.weight;
+             image.at(s, row, across.second) * across.weight - (kMiddle << kAcrossBits);
     };
     const int upper = blend(down.first), lower = blend(down.second);
     const int both =
@@ -101,10 +99,10 @@ struct Triangle {
 };
 
 // Goes down several columns at once, so that they share the work on the weights.
-DEVICE void filter_antialiased(const Image& image, const Frames& frames, int x, int y, int (&words)[kSources]) {
+DEVICE void filter_antialiased(const Image& image, int x, int y, int (&words)[kSources]) {
   constexpr int kColumns = 4;
-  Triangle across(frames.x, x);
-  const Triangle down(frames.y, y);
+  Triangle across(image.frames.x, x);
+  const Triangle down(image.frames.y, y);
   int sums[kSources] = {};
   for (int left = across.first; left < across.end; left += kColumns) {
     int columns[kColumns][kSources] = {};
@@ -121,7 +119,8 @@ DEVICE void filter_antialiased(const Image& image, const Frames& frames, int x, 
     for (int column = 0; column < kColumns; ++column) {
       const int weight = left + column < across.end ? across.next(left + column) : 0;
 #pragma unroll
-      for (int s = 0; s < kSources; ++s) sums[s] += weight * rounded(columns[column][s], kAntialiasBits - kWordBits);
+      for (int s = 0; s < kSources; ++s)
+        sums[s] += weight * rounded(columns[column][s] - (kMiddle << kAntialiasBits), kAntialiasBits - kWordBits);
     }
   }
 #pragma unroll
@@ -136,26 +135,44 @@ DEVICE int level_of(const int (&words)[kSources], int c) {
   return clamped(sum >> kMixShift, 0, 255);
 }
 
-KERNEL(run, char*, char* __restrict__ buffer, float inverse_scale, Count* counts, unsigned* flag, const Frames frames) {
-  const unsigned thread = blockIdx.x % kBlocksPerImage * kThreads + threadIdx.x;
-  const int n = blockIdx.x / kBlocksPerImage, h = thread / kRowPixels, w = thread % kRowPixels;
-  if (h >= kH) return;
-  const int x = w - int(frames.x.offset), y = h - int(frames.y.offset);
-  const bool is_picture = unsigned(x) < unsigned(frames.x.count) && unsigned(y) < unsigned(frames.y.count);
-  int words[kSources] = {};
-  if (is_picture) (kAntialias ? filter_antialiased : filter_two_taps)(Image(frames, n), frames, x, y, words);
-
+template <class Level>
+DEVICE void write_pixel(char* pixel, Level level, float inverse_scale, Tally& tally) {
   Stored stored[kPlanes][kLanes] = {};
-  Tally tally;
 #pragma unroll
-  for (int c = 0; c < kC && w < kW; ++c) {
-    const float value = (is_picture ? level_of(words, c) : padding(c)) * gain(c) + bias(c);
+  for (int c = 0; c < kC; ++c) {
+    const float value = level(c) * gain(c) + bias(c);
     encode(value, inverse_scale, stored[c / kLanes][c % kLanes]);
     tally.add(value, inverse_scale, stored[c / kLanes][c % kLanes]);
   }
-  char* const pixel = buffer + n * kBatchStride + h * kRowStride + w * sizeof stored[0];
 #pragma unroll
-  for (int plane = 0; plane < kPlanes; ++plane)
-    transfer<true, kBufferAlignment>(pixel + plane * kPlaneStride, stored[plane]);
+  for (int i = 0; i < kPlanes; ++i) transfer<true, kBufferAlignment>(pixel + i * kPlaneStride, stored[i]);
+}
+
+KERNEL(run, char*, char* __restrict__ buffer, float inverse_scale, Count* counts, unsigned* flag, const Frames frames) {
+  const unsigned thread = blockIdx.x % kBlocksPerImage * kThreads + threadIdx.x;
+  const int n = blockIdx.x / kBlocksPerImage, top = thread / kRowPixels * kRows, w = thread % kRowPixels;
+  const int x = w - int(frames.x.offset), y = top - int(frames.y.offset), height = frames.y.count;
+  const bool is_picture = x >= 0 && x < int(frames.x.count) && y + kRows > 0 && y < height;
+  int words[kRows][kSources] = {};
+  if (is_picture) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      (kAntialias ? filter_antialiased : filter_two_taps)({frames, n}, x, clamped(y + row, 0, height - 1), words[row]);
+    }
+  }
+  Tally tally;
+  Stored nothing[kLanes] = {};
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    char* const pixel = buffer + n * kBatchStride + (top + row) * kRowStride + w * sizeof nothing;
+    if (top + row >= kH) break;
+    if (kRowPixels > kW && w >= kW) {
+      for (int i = 0; i < kPlanes; ++i) transfer<true, kBufferAlignment>(pixel + i * kPlaneStride, nothing);
+    } else if (is_picture && y + row >= 0 && y + row < height) {
+      write_pixel(pixel, [&](int c) { return level_of(words[row], c); }, inverse_scale, tally);
+    } else {
+      write_pixel(pixel, [](int c) { return padding(c); }, inverse_scale, tally);
+    }
+  }
   tally.report(counts, flag);
 }
