@@ -120,11 +120,10 @@ class CheckReport:
         # Where the host takes the refused layers, their patterns say enough.
         is_cured = self.needs_host and self.fits_with_host and not self.as_is
         shown = [finding for finding in self.findings if not is_cured or finding.verdict != "no"]
-        if others := self.obstacles[len(self._causes) :] * is_cured:
+        if others := [each for each in self.obstacles if is_cured and each not in self._causes]:
             blocks.append(_shortened(["On the host:", *(f"  {_obstacle_line(each)}" for each in others)], _MOST_LISTED))
         blocks += [_shortened(block, _MOST_FINDING_LINES) for block in self._finding_blocks(shown)]
-        more = [f"For every layer and rewrite, give {option('verbose', True)}."] * bool(self.findings or self.rewrites)
-        return _joined([*blocks, [*self.notes, *more]])
+        return _joined([*blocks, self.notes])
 
     def _opening(self) -> Iterator[str]:
         basis, allow_host = f"For {self.target}. {self.prediction}", option("allow_host", True)
@@ -135,6 +134,7 @@ class CheckReport:
             yield basis
             return
         fits = "May fit" if any(finding.verdict == "uncertain" for finding in self.findings) else "Fits"
+        fits += " as it is" * self.as_is
         yield f"{fits}{f' with {allow_host}' * lacks_option}{', but poorly' * self.poor_split}: {self._split}."
         yield from self.cause_lines
         yield from [f"Without {allow_host} the verdict is no."] * lacks_option
@@ -144,7 +144,9 @@ class CheckReport:
     def _causes(self) -> list[Obstacle]:
         if not self.poor_split:
             return []
-        return [each for each in self.obstacles[:2] if each.host_ms >= _WORTH_NAMING * self.obstacles[0].host_ms]
+        # Too many loadables are no fault of a slow decoding.
+        found = [each for each in self.obstacles if each.cuts or self.loadables <= _MANY_LOADABLES]
+        return [each for each in found[:2] if each.host_ms >= _WORTH_NAMING * found[0].host_ms]
 
     @property
     def cause_lines(self) -> list[str]:
@@ -183,7 +185,8 @@ class CheckReport:
         if not self.loadables:
             return f"None of the model can run on DLA, so {allow_host} does not help."
         if _has_next_to_nothing(self):
-            return f"Next to nothing would run on DLA, even with {allow_host}: {self._share} of the work."
+            what = "of the model as it is " * self.as_is
+            return f"Next to nothing {what}would run on DLA, even with {allow_host}: {self._share} of the work."
         if self.needs_host and not self.host_allowed:
             return f"The model does not fit one loadable {how}. With {allow_host} it becomes {split}."
         if not self:

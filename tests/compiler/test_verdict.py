@@ -88,6 +88,13 @@ def test_a_poor_split_leads_with_its_cause_and_its_cost(command, caplog):
     assert any(record.levelname == "WARNING" and "Cause: Atan" in record.message for record in caplog.records)
 
 
+def test_a_slow_decoding_is_not_blamed_for_many_loadables():
+    net, y = shattered(6)
+    report = check(proto(net, net.Sinh(net.Resize(y, None, [1.0, 1.0, 16.0, 16.0]))), allow_host=True)
+    assert report.obstacles[0].pattern.startswith("the last layers")
+    assert "the last layers" not in "".join(report.cause_lines)
+
+
 def test_layers_that_find_no_slot_are_charged_to_the_cause():
     few, many = (check(proto(*shattered(blocks)), allow_host=True).obstacles[0] for blocks in (15, 30))
     assert (few.cuts, many.cuts, len(many.nodes)) == (15, 15, 30)

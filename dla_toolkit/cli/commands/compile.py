@@ -23,7 +23,9 @@ from dla_toolkit.errors import DoesNotFitError, InputError
 @output_options
 def check(model: str, as_is: bool, as_json: bool, **options: Any) -> None:
     report = dla_toolkit.check(model, as_is=as_is, **options)
-    print_result(as_json, report, report.text(verbose=is_verbose()))
+    has_more = not is_verbose() and bool(report.findings or report.rewrites)
+    more = "\n\nFor every layer and rewrite, give --verbose." * has_more
+    print_result(as_json, report, report.text(verbose=is_verbose()) + more)
     if report.fits_with_host and (report or not as_is):
         print_next_build(model, *["--allow-host"] * (not report))
     if not report:
