@@ -64,7 +64,7 @@ def test_a_constant_too_large_to_compute_goes_to_the_host():
     model = net.model(net.Add(x, net.weights(700, 700)))
     report = check(model)
     assert (report.verdict, [finding.rule for finding in report.findings]) == ("no", ["constant-operand"])
-    assert "too large to compute from weights" in str(report)
+    assert "too large to compute from weights" in report.text(verbose=True)
     assert check(model, allow_host=True).verdict == "yes"
 
 
