@@ -1,10 +1,12 @@
 """Small graphs, as people write them by hand, that need no host."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import dla_toolkit
 from tests.compiler.exports import export, fit_and_compare, parts_of
+from tests.rewrites.cases import tiny_model
 
 GRAPHS = {
     "softmax of a flattened image": "f = Flatten(c) y = Softmax(f)",
@@ -43,6 +45,17 @@ def test_it_is_one_loadable(name):
     )
     assert dla_toolkit.check(model).verdict == "yes"
     assert parts_of(fit_and_compare(model)) == "D"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("even_and_odd_channels", "shuffle_at_channels_last_edges", "atrous_convolution", "wide_dense_layers"),
+        *("volume_convolutions", "volume_with_channels_last", "pillars", "point_cloud", "wide_transposed_convolution"),
+    ],
+)
+def test_what_is_beyond_the_limits_in_rank_or_size_is_one_loadable(case):
+    assert parts_of(fit_and_compare(ir.to_proto(tiny_model(case)))) == "D"
 
 
 def test_a_model_whose_only_layer_is_refused_is_told_only_that():
