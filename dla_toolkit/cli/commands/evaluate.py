@@ -52,8 +52,11 @@ def command(loadable: str, as_json: bool, **options: Any) -> None:
                 print_text("")
         if options["html"]:
             print_text(f"The pictures that changed most are in {options['html']}.")
-    if result or options["html"]:
-        print_next("bench", loadable, *(["--remote", options["remote"]] if options["remote"] else []))
+    there = ["--remote", options["remote"]] if options["remote"] else []
+    if result:
+        print_next("bench", loadable, *there)
+    elif options["html"]:  # Is it the build that loses, or the device?
+        print_next("verify", loadable, "--model", options["model"], *there)
     else:
         print_next("evaluate", loadable, "--html", "changes.html", carry=True)
     if options["max_drop"] is not None and not result:

@@ -44,7 +44,7 @@ class _Annotation(msgspec.Struct):
     category_id: int
     bbox: tuple[float, float, _Side, _Side]
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     # Most of the file is these, which only some tasks read.
     segmentation: msgspec.Raw = msgspec.Raw(b"[]")
     keypoints: msgspec.Raw = msgspec.Raw(b"[]")

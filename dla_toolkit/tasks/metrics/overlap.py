@@ -63,18 +63,19 @@ def overlaps(found: Objects, wanted: Objects, geometry: OverlapKind) -> Array:
 
 
 def _common(first: Array, second: Array) -> tuple[Array, Array]:
-    """Where boxes meet, and the area of that."""
-    common = np.hstack([np.maximum(first[:, :2], second[:, :2]), np.minimum(first[:, 2:], second[:, 2:])])
+    """Where boxes meet, and the area of that. Here a box is a column, which is several times faster than a row."""
+    common = np.vstack([np.maximum(first[:2], second[:2]), np.minimum(first[2:], second[2:])])
     return common, _box_area(common)
 
 
-def _box_area(xyxy: Array) -> Array:
-    return np.asarray(np.maximum(xyxy[:, 2:] - xyxy[:, :2], 0).prod(axis=1))
+def _box_area(boxes: Array) -> Array:
+    return np.asarray(np.maximum(boxes[2] - boxes[0], 0) * np.maximum(boxes[3] - boxes[1], 0))
 
 
 def _boxes(found: Objects, wanted: Objects, rows: Array, columns: Array) -> tuple[Array, Array, Array]:
-    first, second = found.xyxy[rows].astype(np.float64), wanted.xyxy[columns].astype(np.float64)
-    return _common(first, second)[1], _box_area(first), _box_area(second)
+    first, second = (np.ascontiguousarray(each.xyxy.T, np.float64) for each in (found, wanted))
+    shared = _common(first.take(rows, axis=1), second.take(columns, axis=1))[1]
+    return shared, _box_area(first)[rows], _box_area(second)[columns]
 
 
 def _masks(found: Objects, wanted: Objects, rows: Array, columns: Array) -> tuple[Array, Array, Array]:
@@ -82,10 +83,10 @@ def _masks(found: Objects, wanted: Objects, rows: Array, columns: Array) -> tupl
     assert wanted.masks is not None
     first, second = (np.array(list(map(_extent, masks))) for masks in (found.masks, wanted.masks))
     own, other = (np.array([np.count_nonzero(mask.pixels) for mask in masks]) for masks in (found.masks, wanted.masks))
-    common, shared = _common(first[rows], second[columns])
+    common, shared = _common(first[rows].T, second[columns].T)
     for pair in np.flatnonzero(shared):
         one, another = found.masks[rows[pair]], wanted.masks[columns[pair]]
-        shared[pair] = np.count_nonzero(_within(one, *common[pair]) & _within(another, *common[pair]))
+        shared[pair] = np.count_nonzero(_within(one, *common[:, pair]) & _within(another, *common[:, pair]))
     return shared, own[rows], other[columns]
 
 
@@ -101,7 +102,7 @@ def _quadrilaterals(found: Objects, wanted: Objects, rows: Array, columns: Array
     assert found.corners is not None
     assert wanted.corners is not None
     first, second = found.corners[rows].astype(np.float64), wanted.corners[columns].astype(np.float64)
-    shared = _common(*(np.hstack([each.min(axis=1), each.max(axis=1)]) for each in (first, second)))[1]
+    shared = _common(*(np.hstack([each.min(axis=1), each.max(axis=1)]).T for each in (first, second)))[1]
     near = np.flatnonzero(shared)
     shared[near] = np.abs(_signed_area(_clipped(second[near], first[near])))
     return shared, np.abs(_signed_area(first)), np.abs(_signed_area(second))
@@ -136,7 +137,7 @@ def _keypoint_similarity(found: Objects, wanted: Objects, rows: Array, columns: 
     assert found.keypoints is not None
     assert wanted.keypoints is not None
     points, labelled, boxes = found.keypoints[rows, :, :2], wanted.keypoints[columns], wanted.xyxy[columns]
-    area = BODY_SHARE_OF_BOX * _box_area(boxes) if wanted.area is None else wanted.area[columns]
+    area = BODY_SHARE_OF_BOX * _box_area(boxes.T) if wanted.area is None else wanted.area[columns]
     count = points.shape[1]
     sigmas = _COCO_SIGMAS if count == len(_COCO_SIGMAS) else np.full(count, 1 / count)
     counts = labelled[..., 2] > 0
