@@ -4,6 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dla_toolkit.loadable.placement import Placement
+from dla_toolkit.loadable.preprocess import Preprocess
+from dla_toolkit.loadable.task import SelectionRule, TaskSpec
+from dla_toolkit.tasks.metrics import DetectionTally, tally_for
+from dla_toolkit.tasks.metrics.overlap import Objects
+from dla_toolkit.tasks.results import Detections
+
 SIZE = 64
 CLASSES = 3
 STRIDE = 8
@@ -43,44 +50,29 @@ def _scene(random):
 
 def mean_iou(predict, scored):
     """In points of 100. `predict` gives a picture's class scores, 1x4x64x64."""
-    confusion = np.zeros((CLASSES + 1, CLASSES + 1))
-    for scene in scored:
-        np.add.at(confusion, (scene.mask, predict(scene.image)[0].argmax(axis=0)), 1)
-    hits = np.diag(confusion)
-    return 100 * np.mean(hits / (confusion.sum(axis=0) + confusion.sum(axis=1) - hits))
+    task = TaskSpec(kind="semantic", outputs=("y",), input_size=(SIZE, SIZE), classes=CLASSES + 1, scores="logits")
+    return _score(tally_for(task), (({"y": predict(scene.image)}, scene.mask) for scene in scored))
 
 
 def mean_average_precision(predict, scored):
-    """COCO's, over IoU thresholds from 0.5 to 0.95, in points of 100. `predict` gives the detector's two outputs."""
-    found = [_detections(*predict(scene.image)) for scene in scored]
-    thresholds = np.arange(0.5, 1, 0.05)
-    return 100 * np.mean([_average_precision(found, scored, kind, at) for kind in range(CLASSES) for at in thresholds])
+    """COCO's, in points of 100. `predict` gives the detector's two outputs."""
+    task = TaskSpec(kind="detect", outputs=("logits", "distances"), input_size=(SIZE, SIZE), classes=CLASSES)
+    outputs = (dict(zip(task.outputs, predict(scene.image), strict=True)) for scene in scored)
+    labels = (Objects(each.boxes[:, 1:], each.boxes[:, 0].astype(int), np.ones(len(each.boxes))) for each in scored)
+    tally = DetectionTally(task, SelectionRule(confidence=0.25, iou=0.5), _candidates)
+    return _score(tally, zip(outputs, labels, strict=True))
 
 
-def _detections(logits, distances):
-    """Rows of (score, class, left, top, right, bottom), best first, after non-maximum suppression."""
-    kept = []
-    for kind, row, column in sorted(np.argwhere(logits[0] > -3), key=lambda at: -logits[0][tuple(at)]):
-        box = (np.tile([column, row], 2) + 0.5 + distances[0, :, row, column] * [-1, -1, 1, 1]) * STRIDE
-        if all(other[1] != kind or _overlap(box, other[2:]) < 0.5 for other in kept):
-            kept.append((logits[0, kind, row, column], kind, *box))
-    return kept
+def _score(tally, outputs_and_labels):
+    whole = Placement.of(Preprocess(), (SIZE, SIZE), (SIZE, SIZE))
+    for outputs, label in outputs_and_labels:
+        results = tally.read(outputs, [whole])
+        tally.add(results, results, [label])
+    return tally.score(resamples=0).float
 
 
-def _overlap(a, b):
-    shared = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
-    return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared + 1e-9)
-
-
-def _average_precision(found, scored, kind, threshold):
-    outcomes, wanted = [], 0
-    for detections, scene in zip(found, scored, strict=True):
-        left = [tuple(box[1:]) for box in scene.boxes if box[0] == kind]
-        wanted += len(left)
-        for score, _, *box in (row for row in detections if row[1] == kind):
-            match = next((truth for truth in left if _overlap(box, truth) >= threshold), None)
-            left = [truth for truth in left if truth is not match]
-            outcomes.append((score, match is not None))
-    hits = np.array([is_hit for _, is_hit in sorted(outcomes, key=lambda outcome: -outcome[0])], bool)
-    precision = np.cumsum(hits) / np.arange(1, len(hits) + 1)
-    return np.maximum.accumulate(precision[::-1])[::-1][hits].sum() / wanted
+def _candidates(outputs):
+    (logits,), (distances,) = outputs
+    kind, row, column = np.nonzero(logits > -3)
+    xyxy = (np.column_stack([column, row] * 2) + 0.5 + distances[:, row, column].T * [-1, -1, 1, 1]) * STRIDE
+    return Detections(xyxy, 1 / (1 + np.exp(-logits[kind, row, column])), kind)

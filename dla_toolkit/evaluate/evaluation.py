@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from dla_toolkit._util import files
 from dla_toolkit._util.options import option
 from dla_toolkit._util.progress import track
-from dla_toolkit._util.text import plural
+from dla_toolkit._util.text import plural, shape_text
 from dla_toolkit._util.values import check_choice, checked
 from dla_toolkit.data import images
 from dla_toolkit.data.samples import folder_files, read_samples
@@ -135,7 +135,15 @@ class Scorer:
     def add(self, feeds: Feeds, outputs: Sequence[Array]) -> None:
         by_name = {tensor.name: array for tensor, array in zip(self.interface.outputs, outputs, strict=True)}
         names, self._batches = self.samples.batch_names(self._batches), self._batches + 1
-        for name, inputs, *pair in self._split(names, feeds, self._float_model(feeds), by_name):
+        of_float = self._float_model(feeds)
+        for tensor in self.interface.outputs:
+            if None not in tensor.shape and (shape := of_float[tensor.name].shape) != tuple(tensor.shape):
+                raise InputError(
+                    f"Output {tensor.name!r} is {shape_text(shape)} in the model and {shape_text(tensor.shape)} in the "
+                    "loadable. Give the model that it was built from.",
+                    option="model",
+                )
+        for name, inputs, *pair in self._split(names, feeds, of_float, by_name):
             labels, placements = self._label(name) if self._labels else (None, None)
             (change,) = self._tally.add(*(self._tally.read(each, placements) for each in pair), labels)  # type: ignore[call-arg]
             self._gallery.offer(change, name, inputs, *pair)

@@ -102,9 +102,10 @@ class Gallery:
 
 def _detection_panels(tally: DetectionTally, picture: Image.Image, at: Placement, pair: tuple[Feeds, Feeds]) -> _Panels:
     """No class has the colour white."""
-    panels, unmatched = [], tally.lost_and_gained(*(tally.read(outputs, [at])[0] for outputs in pair))
-    for model, fate, outputs, boxes in zip(("Float", "Loadable"), ("lost", "gained"), pair, unmatched, strict=True):
-        marked, found = picture.copy(), tally.in_use(outputs).in_frame(at)
+    first, second = (tally.in_use(outputs).in_frame(at) for outputs in pair)
+    panels, (lost, gained) = [], tally.lost_and_gained(first, second)
+    for model, found, fate, boxes in (("Float", first, "lost", lost), ("Loadable", second, "gained", gained)):
+        marked = picture.copy()
         for box in (boxes + np.array([-6, -6, 6, 6])).tolist():
             ImageDraw.Draw(marked).rectangle(box, outline="black", width=6)
             ImageDraw.Draw(marked).rectangle(box, outline="white", width=4)

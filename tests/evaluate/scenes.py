@@ -92,7 +92,7 @@ def objects(rows, picture):
 
 
 def sighting(rows, picture):
-    return Sighting(*[objects(rows, picture)] * 2)
+    return Sighting(*[objects(rows, picture)] * 3)
 
 
 def document(labels, pictures):

@@ -68,7 +68,7 @@ def test_a_classifiers_agreement_is_near_its_loss_of_top_1():
     top_1, top_5, agreement, same = tallied(task, logits, noisy, labels.tolist()).scores()
     assert top_1.other == pytest.approx(100 * np.mean(noisy.argmax(axis=1) == labels))
     assert top_5.other == pytest.approx(100 * np.mean((np.argsort(noisy)[:, -5:] == labels[:, None]).any(axis=1)))
-    assert top_1.interval[0] < agreement.difference < top_1.interval[1] < 0
+    assert 0 < top_1.loss < agreement.loss < 1.5 * top_1.loss
     assert np.ptp(agreement.interval) < np.ptp(top_1.interval)
     assert same.loss > 2 * top_1.loss
 

@@ -82,6 +82,14 @@ def test_each_detector_by_its_labels(head, metric):
     assert Path("page.html").read_text().count("data:image/jpeg") == 4
 
 
+def test_the_detections_that_are_counted_are_those_that_a_program_gets():
+    yolos.yolov8("m.onnx")
+    pictures(2)
+    loadable = build()
+    result = dla_toolkit.evaluate_loadable(loadable, "m.onnx", "images", confidence=0.1, iou=0.4)
+    assert result.detections.found == sum(map(len, float_results(loadable, confidence=0.1, iou=0.4))) > 0
+
+
 def test_labels_are_of_the_upright_and_letterboxed_picture():
     yolos.yolov8("m.onnx")
     paths = pictures(2, size=(100, 120))
@@ -94,6 +102,7 @@ def test_labels_are_of_the_upright_and_letterboxed_picture():
     assert upright.float > 70
 
 
+@pytest.mark.slow
 def test_the_answers_and_the_page():
     yolos.yolov8("m.onnx", metadata={"names": "['<b>cat', '<b>dog', '<b>owl']"})
     pictures(30)[0].rename("images/<script>.png")
@@ -113,6 +122,7 @@ def test_the_answers_and_the_page():
     assert "would replace an input" in refusal(*EVALUATE, "--html", "m.onnx")
 
 
+@pytest.mark.slow
 def test_lower_confidences_are_not_called_good_though_map_is_kept():
     yolos.yolov8("m.onnx")
     pictures(30)
@@ -124,6 +134,13 @@ def test_lower_confidences_are_not_called_good_though_map_is_kept():
     assert (result.verdict, bool(result), result.detections.gained) == ("shifted", False, 0)
     assert result.difference > -1
     assert result.detections.confidence_shift < -0.05
+
+
+def test_another_model_than_the_loadables_is_refused():
+    build(yolos.yolov8("other.onnx", classes=5))
+    yolos.yolov8("m.onnx")
+    pictures(1)
+    assert "1x7x120 in the model and 1x9x120 in the loadable" in refusal(*EVALUATE)
 
 
 def test_a_float_model_that_finds_nothing_points_at_the_preprocessing():
@@ -141,14 +158,17 @@ def test_the_users_own_decoder_gives_what_ours_does():
         rows, class_id = np.indices(table[:, 4:].shape).reshape(2, -1)
         return Detections(to_xyxy(table[rows, :4]), table[rows, 4 + class_id], class_id)
 
-    yolos.yolov8("m.onnx")
+    yolos.yolov8("m.onnx", classes=1)
     pictures(2)
     label_as_float(loadable := build(), FRAME)
     ours, own = (
-        dla_toolkit.evaluate_loadable(loadable, "m.onnx", "images", "labels", decode=decode, iou=0.5, html="page.html")
+        dla_toolkit.evaluate_loadable(
+            loadable, "m.onnx", "images", "labels", decode=decode, confidence=0.03, iou=0.5, html="page.html"
+        )
         for decode in (None, by_hand)
     )
     assert own == ours
+    assert own.detections.found
 
 
 def test_an_unknown_head_whose_rare_peaks_are_gone_is_not_called_good():

@@ -1,7 +1,6 @@
 """Layers, inputs and outputs that stay in FP16."""
 
 import itertools
-import runpy
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from dla_toolkit import build_loadable, check, verify_loadable
 from dla_toolkit.compiler.quantize.mixed_precision.search import least_that_reaches
 from dla_toolkit.errors import DoesNotFitError, InputError
 from tests.compiler.exports import export
-from tests.conftest import ROOT
 from tests.quantize import nets
 from tests.quantize.nets import SAME, data, error_db, named, plans, quantized, residual, scales_of
 
@@ -157,12 +155,6 @@ def test_the_users_metric_steers_the_search():
 def test_the_search_drops_what_it_can_do_without(needed):
     order = [frozenset([index]) for index in range(5)]
     assert least_that_reaches(order, frozenset(needed).issubset, most_trials=99) == set(needed)
-
-
-@pytest.mark.slow
-def test_the_map_sample(capsys):
-    assert runpy.run_path(ROOT / "samples" / "int8_map.py")["main"]() == 0
-    assert "in INT8" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

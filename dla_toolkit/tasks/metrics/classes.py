@@ -14,7 +14,7 @@ from dla_toolkit.tasks.metrics.tally import ClassScore, PairedMetric, TaskTally,
 from dla_toolkit.tasks.results import UNSEEN, Classification, Segmentation
 from dla_toolkit.types import Array, Feeds
 
-_USUAL_TOP_1 = 80
+_USUAL_TOP_1 = 100  # Label smoothing leaves a model less sure than it is right, so less would hide some of a loss.
 _USUAL_MIOU = 70
 _MOST_PIXELS = 128 * 128
 """Agreement reads a larger map on an even grid, so that the float model's probabilities are small enough to keep."""

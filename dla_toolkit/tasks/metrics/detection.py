@@ -94,10 +94,14 @@ class _Fates(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """What a detector gave for one picture: its detections, and its best candidates before NMS."""
+    """What a detector gave for one picture, selected in three ways."""
 
     found: Objects
+    """As a program would, with one class for a box, but down to a low confidence."""
     candidates: Objects
+    """The best before NMS."""
+    validated: Objects | None
+    """As validation does, for mAP."""
 
 
 class DetectionTally(TaskTally[Sighting]):
@@ -142,21 +146,22 @@ class DetectionTally(TaskTally[Sighting]):
             width, height = self._task.input_size
             half = Placement.of(Preprocess(), (-(-width // 2), -(-height // 2)), (width, height))
             candidates = [each.in_frame(half) for each in candidates]
-        if placements:
-            results = zip(detect(confidence=min(_LEAST_FOR_MAP, self._least)), placements, strict=False)
-            found = [each.in_frame(placement) for each, placement in results]
-        else:
-            found = [replace(each, masks=None) for each in detect(confidence=self._least)]
-        return [Sighting(*map(_as_objects, pair)) for pair in zip(found, candidates, strict=False)]
+        found = [replace(each, masks=None) for each in detect(confidence=self._least, multi_label=False)]
+        if not placements:
+            return [Sighting(_as_objects(a), _as_objects(b), None) for a, b in zip(found, candidates, strict=True)]
+        rows = zip(found, candidates, detect(confidence=_LEAST_FOR_MAP), placements, strict=False)
+        return [Sighting(*map(_as_objects, (a, b, c.in_frame(placement)))) for a, b, c, placement in rows]
 
     def _add(self, of_float: Sighting, of_other: Sighting, label: Objects | None) -> float:
-        first, second = of_float.found, of_other.found
+        first, second = of_float.validated, of_other.validated
         if label is not None:
+            assert first is not None
+            assert second is not None
             has_shapes = {"mask": label.masks, "keypoints": label.keypoints, "corners": label.corners}
             own: list[OverlapKind] = [self._geometry] if has_shapes.get(self._geometry) is not None else []
             for geometry in own if own == ["corners"] else [*own, "box"]:
                 self._judged.setdefault(geometry, []).append(_against_labels(first, second, label, geometry))
-        self._fates.append(fates := self._follow(self._compared(first), self._compared(second)))
+        self._fates.append(fates := self._follow(self._compared(of_float.found), self._compared(of_other.found)))
         self._believe(self._compared(of_float.candidates), self._compared(of_other.candidates))
         # Against the root of their number, or the most crowded pictures would always seem to change most.
         change = np.abs(fates.shift) + self._confidence * (fates.lost + fates.gained)
@@ -173,20 +178,20 @@ class DetectionTally(TaskTally[Sighting]):
         self._chances[1].append((second.confidence, _assigned(belief * _quality(overlap, self._geometry))[1]))
 
     def _compared(self, found: Objects) -> Objects:
-        """A box in a letterbox's padding is clipped to nothing, and would not overlap even its twin."""
+        """A box with no area would not overlap even its twin."""
         has_area = (found.xyxy[:, 2:] > found.xyxy[:, :2]).all(axis=1)
         return found.take(np.flatnonzero(has_area & (found.confidence >= self._least)))
 
-    def lost_and_gained(self, of_float: Sighting, of_other: Sighting) -> tuple[Array, Array]:
+    def lost_and_gained(self, of_float: Detections, of_other: Detections) -> tuple[Array, Array]:
         """The boxes that only the float model has at the working threshold, and those that only the other has."""
-        first, second = self._compared(of_float.found), self._compared(of_other.found)
+        first, second = (self._compared(_as_objects(replace(each, masks=None))) for each in (of_float, of_other))
         before, _, lost, gained = self._pair(first, second)
         return first.xyxy[before[lost]], second.xyxy[gained]
 
     def _pair(self, first: Objects, second: Objects) -> tuple[Array, Array, Array, Array]:
         """The float model's rows in use, the other's row for each or -1, which are lost, and the rows gained."""
         overlap = overlaps(second, first, self._outline)
-        before, after = (np.flatnonzero(self._is_in_use(each)) for each in (first, second))
+        before, after = (np.flatnonzero(each.confidence > self._confidence) for each in (first, second))
         same = np.where(overlap >= _SAME_OBJECT, overlap, 0)[:, before].T
         partner = _assigned(same[:, after])[0]
         lost, gained = partner < 0, np.setdiff1d(after, after[partner[partner >= 0]])
@@ -203,12 +208,6 @@ class DetectionTally(TaskTally[Sighting]):
         )
         class_id = np.append(first.class_id[before], second.class_id[gained])
         return _Fates(np.full(len(class_id), len(self._fates)), class_id, found, lost, 1 - found, paired, shift)
-
-    def _is_in_use(self, found: Objects) -> Array:
-        """In use, a box has only its best class."""
-        is_best = np.zeros(len(found), bool)
-        is_best[np.unique(found.xyxy, axis=0, return_index=True)[1]] = True
-        return np.asarray(is_best & (found.confidence > self._confidence))
 
     def changes(self, resamples: int = RESAMPLES) -> Changes:
         """The detections lost and gained at the working threshold, and the shift in confidence."""
