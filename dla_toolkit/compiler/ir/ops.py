@@ -7,6 +7,7 @@ CONVOLUTIONS = ("Conv", "ConvTranspose")
 MATRIX_PRODUCTS = ("Gemm", "MatMul")
 PRODUCTS = (*CONVOLUTIONS, *MATRIX_PRODUCTS)
 """They multiply and accumulate."""
+RECURRENT = ("RNN", "GRU", "LSTM")
 TRAINED = (*PRODUCTS, "BatchNormalization")
 """Training sets their parameters, and so the range of their results."""
 WINDOW_POOLS = ("MaxPool", "AveragePool")

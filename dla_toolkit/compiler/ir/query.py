@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from dla_toolkit.compiler.ir.ops import CONVOLUTIONS, DISCONTINUOUS, PRODUCTS
+from dla_toolkit.compiler.ir.ops import CONVOLUTIONS, DISCONTINUOUS, PRODUCTS, RECURRENT
 from dla_toolkit.types import Array, Shape
 
 OPSET = 17
@@ -238,7 +238,12 @@ def slice_index(node: ir.Node) -> tuple[slice, ...]:
 
 
 def macs(node: ir.Node) -> int:
-    """Multiply-accumulates of a convolution or matrix product; 0 for other layers and for unknown shapes."""
+    """Multiply-accumulates of a convolution, matrix product or recurrent layer; else, and for unknown shapes, 0."""
+    if node.op_type in RECURRENT:
+        data, *weights = map(static_shape, node.inputs[:3])
+        return math.prod(data[:2]) * sum(math.prod(each or (0,)) for each in weights) if data else 0
+    if node.op_type == "Einsum" and len(node.inputs) == 2:
+        return _einsum_macs(node)
     if node.op_type not in PRODUCTS:
         return 0
     data, weights, result = map(static_shape, (node.inputs[0], node.inputs[1], node.outputs[0]))
@@ -247,6 +252,18 @@ def macs(node: ir.Node) -> int:
     if node.op_type in CONVOLUTIONS:
         return math.prod(result if node.op_type == "Conv" else data) * math.prod(weights[1:])
     return math.prod(result) * data[0 if attribute(node, "transA") else -1]
+
+
+def _einsum_macs(node: ir.Node) -> int:
+    """One for each value of the result and each value of the indices that are summed over."""
+    operands, _, kept = attribute(node, "equation").replace(" ", "").partition("->")
+    first, second = operands.split(",")
+    data, result = static_shape(node.inputs[0]), static_shape(node.outputs[0])
+    if data is None or result is None:
+        return 0
+    leading, _, trailing = first.partition("...")
+    sizes = dict(zip(leading, data, strict=False)) | dict(zip(trailing[::-1], data[::-1], strict=False))
+    return math.prod(result) * math.prod(size for index, size in sizes.items() if index in second and index not in kept)
 
 
 def total_macs(nodes: Iterable[ir.Node]) -> int:
