@@ -240,8 +240,8 @@ def slice_index(node: ir.Node) -> tuple[slice, ...]:
 def macs(node: ir.Node) -> int:
     """Multiply-accumulates of a convolution, matrix product or recurrent layer; else, and for unknown shapes, 0."""
     if node.op_type in RECURRENT:
-        data, *weights = map(static_shape, node.inputs[:3])
-        return math.prod(data[:2]) * sum(math.prod(each or (0,)) for each in weights) if data else 0
+        data, *matrices = map(static_shape, node.inputs[:3])
+        return math.prod(data[:2]) * sum(math.prod(each or (0,)) for each in matrices) if data else 0
     if node.op_type == "Einsum" and len(node.inputs) == 2:
         return _einsum_macs(node)
     if node.op_type not in PRODUCTS:
