@@ -15,10 +15,10 @@ SIZE = (96, 64)
 PROTOTYPES = 8
 
 
-def _features(net, size, batch):
+def _features(net, size, batch, split=False):
     x = net.input(batch, 3, size[1], size[0], name="images")
     fine = net.Relu(net.conv(net.Sub(net.Mul(x, 4.0), 2.0), 16, kernel=8, strides=[8, 8]))
-    return fine, net.Relu(net.conv(fine, 16, kernel=2, strides=[2, 2]))
+    return fine, net.Relu(net.conv(net.Atan(fine) if split else fine, 16, kernel=2, strides=[2, 2]))
 
 
 def _scores(net, x, count, bias=-3.0):
@@ -43,10 +43,12 @@ def _saved(net, path, outputs, metadata):
     return path
 
 
-def yolov8(path, kind="detect", *, classes=3, bins=4, top=None, size=SIZE, batch=1, metadata=None, spoil=None):
-    """With `bins=1` and `top`, it is YOLO26's end-to-end head. `spoil` changes the boxes."""
+def yolov8(
+    path, kind="detect", *, classes=3, bins=4, top=None, size=SIZE, batch=1, metadata=None, spoil=None, split=False
+):
+    """With `bins=1` and `top`, it is YOLO26's end-to-end head. `spoil` changes the boxes. `split` cuts the body."""
     net = Tiny()
-    maps = _features(net, size, batch)
+    maps = _features(net, size, batch, split)
     cells, strides = _cells(maps)
     sides = _joined(net, [_scores(net, each, 4 * bins, 3.0) for each in maps])
     if bins > 1:
@@ -135,6 +137,7 @@ HEADS = {
     "v8-segment": lambda path: yolov8(path, "segment"),
     "v8-pose": lambda path: yolov8(path, "pose", classes=1),
     "v8-obb": lambda path: yolov8(path, "obb"),
+    "v8-split": lambda path: yolov8(path, "segment", split=True),
     "26-end-to-end": lambda path: yolov8(path, bins=1, top=40),
     "v5": yolov5,
     "v7-nms": lambda path: yolov5(path, nms=True),

@@ -37,7 +37,7 @@ def command(loadable: str, source: str, output: str, as_json: bool, **options: A
     task, frames = predictor.task, plural(summary.frames, "frame" if summary.is_video else "picture")
     assert task is not None
     total, commonest = summary.found.total(), summary.found.most_common(_CLASSES_SHOWN)
-    counts = ", ".join(f"{name} ({count})" for name, count in commonest) + ", ..." * (
+    counts = ", ".join(f"{name} ({count})" for name, count in commonest) + " and others" * (
         len(summary.found) > len(commonest)
     )
     if task.is_detector:

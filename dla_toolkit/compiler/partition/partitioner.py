@@ -7,7 +7,7 @@ were exported, not as they were bent towards DLA.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +31,7 @@ from dla_toolkit.compiler.ir.query import (
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.partition.bindings import Boundary
 from dla_toolkit.compiler.partition.fp16_range import HostLayers, beyond_fp16
-from dla_toolkit.compiler.partition.subgraphs import Partition, assign, components_of, cut, tail
+from dla_toolkit.compiler.partition.subgraphs import Partition, assign, components_of, cut, tail, with_last
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.precision_policy import matches
 from dla_toolkit.compiler.rewrites.dla import Rewritten, rewrite_for_dla
@@ -112,7 +112,7 @@ class Partitioner:
         self._graph = loaded.model.graph
         self._spellings = [] if as_is else find_activations(self._graph)
 
-    def partition(self, decoding: Iterable[ir.Node] = ()) -> Partitioning:
+    def partition(self, decoding: Sequence[ir.Node] = ()) -> Partitioning:
         """A model that needs the host at all has a detector's `decoding` there: few of its cells need it done."""
         refused = {node for node in self._graph if not _has_fixed_form(node)}
         blockers = [finding for node in self._graph if node in refused for finding in self._why_not(node)]
@@ -129,7 +129,7 @@ class Partitioner:
             blockers += [finding for subgraph in subgraphs.values() for finding in subgraph.blockers]
             refused.update(node for subgraph in subgraphs.values() for node in subgraph.culprits)
             subgraphs = {nodes: subgraph for nodes, subgraph in subgraphs.items() if subgraph.fits}
-            partitions = self._assign(refused)
+            partitions = with_last(self._assign(refused), decoding)
             subgraphs = {nodes: subgraphs.get(nodes) or self._try(nodes) for nodes, on_dla in partitions if on_dla}
             if all(subgraph.fits for subgraph in subgraphs.values()):
                 return self._finish([subgraphs.get(nodes, nodes) for nodes, _ in partitions], blockers)

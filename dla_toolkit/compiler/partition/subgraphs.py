@@ -51,6 +51,19 @@ def assign(graph: ir.Graph, refused: Collection[ir.Node], policy: PrecisionPolic
         host |= moved
 
 
+def with_last(partitions: list[Partition], nodes: Sequence[ir.Node]) -> list[Partition]:
+    """The same with these host nodes in the last part, unless an earlier part reads from them."""
+    if not nodes or partitions[-1].on_dla:
+        return partitions
+    last = set(partitions[-1].nodes)
+    for node in reversed(nodes):
+        if all(last.issuperset(value.consumers()) for value in node.outputs):
+            last.add(node)
+    earlier = (Partition(tuple(node for node in each.nodes if node not in last), each.on_dla) for each in partitions)
+    in_order = tuple(node for each in partitions for node in each.nodes if node in last)
+    return [*(each for each in earlier if each.nodes), Partition(in_order, on_dla=False)]
+
+
 def _by_level(levels: _Levels) -> dict[int, list[ir.Node]]:
     groups = collections.defaultdict(list)
     for node, level in levels.items():
