@@ -114,6 +114,10 @@ def with_unstored_scales(model: ir.Model, scales: Mapping[str, float], policy: P
             complete[query.name_of(value)] = scales[query.name_of(source)]
         elif fusable_add(value):
             complete[query.name_of(value)] = FUSE_SCALE
+    for split in (node for node in model.graph if node.op_type == "Split" and policy.is_int8(node)):
+        if scale := complete.get(query.name_of(query.operand(split))):  # Each piece is a layer, even an unused one.
+            for piece in split.outputs:
+                complete.setdefault(query.name_of(piece), scale)
     return complete
 
 
