@@ -79,6 +79,8 @@ int8_options = section(
     click.option("--calibration-data", metavar="PATH", help=".npy, .npz, or a folder of arrays or pictures."),
     click.option("--calibration-cache", metavar="FILE", help="Take INT8 scales from a TensorRT calibration cache."),
     click.option("--repair/--no-repair", default=None, help="Reduce the INT8 error, or only calibrate ranges."),
+    click.option("--max-drop", type=float, metavar="POINTS", help="Build the fastest model that loses at most this."),
+    click.option("--max-ms", type=float, metavar="MS", help="Build the most accurate model within this estimate."),
     click.option("--min-sqnr", type=float, metavar="DB", help="Keep the cheapest layers in FP16 that reach this."),
     flag("--fuse-conv-add", "Ask the DLA compiler to fuse a Conv into the Add after it. Unconfirmed on a board."),
 )

@@ -23,10 +23,10 @@ CLOCKS = Clocks(1600.0)
 _SLOW_CLOCKS = Clocks(614.4)
 """An Orin NX's, and an AGX Orin's at 15 W."""
 
-MOST_FP16_SHARE_TO_MEND = 0.5
-"""Of the work. A broken INT8 build that needs more in FP16 is refused: it would no longer be what was asked for."""
-LEAST_NOISE_RATIO_TO_RESTRUCTURE = {"AveragePool": 1.0, "Sigmoid": 2.0}
-"""By how much restructuring a layer must divide its quantization noise. A restructured SiLU takes more passes."""
+MOST_TIME_FOR_ACCURACY = 1.15
+"""Times that of plain INT8: what a build may spend unasked."""
+_NOISE_FOR_TIME = 1.0
+_TOLERABLE_NOISE = 10 ** (-25 / 10)
 
 CROSSING_MS = 0.15
 """A further loadable: its task's start, the thread's waking, and one more call of ONNX Runtime."""
@@ -63,9 +63,14 @@ def layers(nodes: Sequence[ir.Node], precision: Precision | PrecisionPolicy) -> 
     return float(WorkTable(layers_of(nodes, _policy(precision))).times(CLOCKS).total.sum())
 
 
-def layer(node: ir.Node, precision: Precision) -> int:
-    """The DLA's work for a layer: its MACs, or one for each result if it has none. Both precisions count alike."""
-    return macs(node) or sum(map(size, node.outputs))
+def is_worth_its_time(removed_noise: float, remaining_noise: float, added_share: float) -> bool:
+    """Whether a change removes a larger share of the noise than it adds of the time. Faint noise is worth less."""
+    return removed_noise >= _NOISE_FOR_TIME * max(remaining_noise, _TOLERABLE_NOISE) * added_share
+
+
+def is_nearer_int8(ms: float, int8_ms: float, fp16_ms: float) -> bool:
+    """Whether a mended build is still what was asked for: as good as INT8's time, or nearer to that than to FP16's."""
+    return ms <= max(MOST_TIME_FOR_ACCURACY * int8_ms, (int8_ms + fp16_ms) / 2)
 
 
 def plan_ms(plan: Plan, options: ModelOptions) -> float:

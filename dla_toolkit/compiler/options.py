@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict, cast, get_args
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args
 
 import msgspec
 
@@ -64,6 +64,8 @@ class ModelKeywords(TypedDict, total=False):
     calibration_cache: StrPath | None
     repair: bool | None
     fuse_conv_add: bool | None
+    max_drop: float | None
+    max_ms: float | None
     min_sqnr: float | None
     metric: Metric | None
     min_metric: float | None
@@ -106,6 +108,8 @@ class ModelOptions:
     calibration_cache: StrPath | None = None
     repair: bool = True
     fuse_conv_add: bool = False
+    max_drop: float | None = None
+    max_ms: float | None = None
     min_sqnr: float | None = None
     metric: Metric | None = None
     min_metric: float | None = None
@@ -247,7 +251,7 @@ class ModelOptions:
         if self.precision == "int8":
             return
         int8 = option("precision", "int8")
-        for name in ("calibration_cache", "min_sqnr", "min_metric"):
+        for name in ("calibration_cache", "max_drop", "max_ms", "min_sqnr", "min_metric"):
             if getattr(self, name) is not None:
                 raise InputError(f"{option_name(name)} applies to INT8 only. Add {int8}, or drop it.", option=name)
         if "int8" in self.layer_precision.values():
@@ -321,6 +325,8 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(["crop_fraction", "white_level"], float),
     "antialias": bool,
     "min_sqnr": Decibels,
+    "max_drop": Annotated[float, msgspec.Meta(ge=0, le=100)],
+    "max_ms": Annotated[float, msgspec.Meta(gt=0, le=1e9)],
     "image_input": FrameKind,
     "task": TaskKind,
 }

@@ -203,6 +203,8 @@ def simulate(job: Compilation) -> None:
             found, job.sound_noise = again, noise
     accuracy.require_sound(found, job.options)
     job.records = replace(job.records, accuracy=found)
+    if quantizer and job.records.int8:
+        job.records = replace(job.records, int8=quantizer.with_figure(job.records.int8, job.plan))
 
 
 def choose_formats(job: Compilation) -> None:

@@ -142,6 +142,29 @@ class MethodTrial(Record, frozen=True, kw_only=True):
     sqnr_db: float | None
 
 
+class TaskFigure(Record, frozen=True, kw_only=True):
+    """The points of the task's metric that INT8 loses, by its agreement with the float model, and a 95% interval."""
+
+    samples: int
+    is_held_out: bool
+    has_too_few: bool
+    drop: float
+    interval: tuple[float, float]
+    found: int | None
+    """For a detector: the float model's detections, those of them that are lost, and the shift in their confidence."""
+    lost: int | None
+    confidence_shift: float | None
+
+
+class TradePoint(Record, frozen=True, kw_only=True):
+    """A build that was tried for `max_drop` or `max_ms`: its estimated time, its loss, and its counts of layers."""
+
+    ms: float
+    drop: float
+    restructured_layers: int
+    fp16_layers: int
+
+
 class Int8Record(Record, frozen=True, kw_only=True):
     """What the quantizer chose, for people to read. The details are in the RecipeFile."""
 
@@ -155,6 +178,20 @@ class Int8Record(Record, frozen=True, kw_only=True):
     restructured_layers: list[str]
     scores: dict[str, float | None]
     recipes_sha256: str
+    ms: float | None = None
+    plain_ms: float | None = None
+    """The estimated time of this build, and of one with every layer in INT8 as it was."""
+    trade: tuple[TradePoint, ...] = ()
+    figure: TaskFigure | None = None
+    silent_classes: tuple[str, ...] = ()
+    silent_outputs: tuple[str, ...] = ()
+
+
+class OutputRescaling(Record, frozen=True, kw_only=True):
+    """For each channel of a DLA part's output, the host makes `stored * gain + offset` of it."""
+
+    gains: tuple[float, ...]
+    offsets: tuple[float, ...]
 
 
 class Recipe(Record, frozen=True, kw_only=True):
@@ -167,6 +204,9 @@ class Recipe(Record, frozen=True, kw_only=True):
     scales: dict[str, float]
     activation_shifts: dict[str, float]
     fuse_conv_add: bool
+    fp16_gates: bool = True
+    """Whether a restructured SiLU runs in FP16."""
+    output_rescalings: dict[str, OutputRescaling] = {}
 
 
 class RecipeFile(Record, frozen=True, kw_only=True):

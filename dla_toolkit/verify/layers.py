@@ -23,7 +23,7 @@ from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES
 from dla_toolkit.compiler.quantize.explain import HISTOGRAM_REACH, Explanation, LayerRow, explain
-from dla_toolkit.compiler.quantize.recipe import suits
+from dla_toolkit.compiler.quantize.recipe import suit
 from dla_toolkit.compiler.timing.modules import choose_hardware
 from dla_toolkit.compiler.timing.report import estimate_of
 from dla_toolkit.data.examples import Examples
@@ -66,7 +66,7 @@ def explain_layers(
         with quiet():
             job = pipeline.Compilation(model, replace(options, speedups=speedups))
             plan = pipeline.run(job, until=pipeline.set_io_precisions).float_plan
-        if all(map(suits, stored.recipes, plan.dla_graphs)):
+        if suit(stored.recipes, plan):
             break
     plan.interface = with_preprocess(plan.interface, preprocess)
     samples, inputs = _samples(opened, plan, data)

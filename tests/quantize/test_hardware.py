@@ -73,9 +73,9 @@ def test_random_chains(names, repair, with_head):
 @given(st.lists(st.sampled_from(list(BLOCKS)), min_size=1, max_size=3), st.booleans(), st.integers(0, 99))
 def test_any_factors_and_ranges_leave_the_float_model_as_it_was(names, with_head, seed):
     float_plan = nets.float_plan(chain(names, seed, with_head))
-    random, part = np.random.default_rng(seed), float_plan.parts[0]
+    random, part, fp16_gates = np.random.default_rng(seed), float_plan.parts[0], seed % 3 == 1
     layers = tuple(node.name for node in part.model.graph if random.random() < 0.5)
-    changed = restructured(part, layers)
+    changed = restructured(part, layers, fp16_gates=fp16_gates)
     classes = channel_classes(changed)
     levels = random.integers(-16, 16, max(numbers.max() for numbers in classes.values()) + 1, dtype=np.int8)
     levels[FIXED] = 0
@@ -87,6 +87,7 @@ def test_any_factors_and_ranges_leave_the_float_model_as_it_was(names, with_head
         scales={value.name: 10 ** random.uniform(-3, 0) for value in stored_as_int8(changed)},
         activation_shifts={v.name: 0.2 for v in stored_as_int8(changed) if can_be_shifted(v)},
         fuse_conv_add=False,
+        fp16_gates=fp16_gates,
     )
     candidate = QuantizedCandidate.of(float_plan, [recipe])
     assert error_db(float_plan, candidate.rescaled, data(2)) > 70
@@ -110,7 +111,7 @@ def test_the_sigmoid_of_silu_is_not_rounded_but_tensorrt_gets_a_range_for_it():
     net, x = nets.start()
     before = nets.named(net.conv(x, 8), "before")
     model = nets.finish(net, net.conv(net.Mul(before, nets.named(net.Sigmoid(before), "gate")), 4))
-    (part,) = plans(model, calibration_data=data())[1].parts
+    (part,) = plans(model, calibration_data=data(), repair=False)[1].parts
     stripped = part.model
     scales = strip_qdq(stripped)
     assert "gate" not in scales

@@ -6,7 +6,7 @@ import pytest
 from dla_toolkit.compiler.execute.session import node_session
 from dla_toolkit.compiler.ir.query import activations, constant, dims, made_by
 from dla_toolkit.compiler.numerics.qdq_insert import nearest_weights
-from dla_toolkit.compiler.quantize.calibration.sensitivity import APPROXIMATE, load_backward
+from dla_toolkit.compiler.quantize.objective.gradients import APPROXIMATE, load_backward
 from dla_toolkit.compiler.quantize.weights.gptq import gptq_weights
 from dla_toolkit.compiler.quantize.weights.sequential import round_layer, round_to_nearest
 from dla_toolkit.compiler.rules.layers import OPERATORS
@@ -111,15 +111,24 @@ LAYERS = {
     "clip": lambda n, x, _: n.Clip(x, 0.0, 1.0),
     **{op: lambda n, x, y, op=op: getattr(n, op)(x, y) for op in ("Add", "Sum", "Sub", "Mul", "Max", "Min")},
     **{op: lambda n, x, _, op=op: getattr(n, op)(x) for op in ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Abs")},
+    "div": lambda n, x, _: n.Div(x, 2 + abs(n.weights(4, 1, 1))),
+}
+HOST_LAYERS = {
+    **{op: lambda n, x, _, op=op: getattr(n, op)(x) for op in ("Exp", "Neg", "GlobalAveragePool")},
+    **{op: lambda n, x, _, op=op: getattr(n, op)(x, axes=[1, -1], keepdims=0) for op in ("ReduceMean", "ReduceMax")},
+    "sum": lambda n, x, _: n.ReduceSum(x, [2]),
+    "square": lambda n, x, _: n.Pow(x, 2.0),
+    "left product": lambda n, x, _: n.MatMul(n.weights(2, 7), x),
+    "right product": lambda n, x, _: n.MatMul(x, n.weights(8, 3)),
 }
 
 
 def layer(name):
     net = Tiny()
-    return LAYERS[name](net, net.input(1, 4, 7, 8), net.input(1, 4, 7, 8)).producer()
+    return (LAYERS | HOST_LAYERS)[name](net, net.input(1, 4, 7, 8), net.input(1, 4, 7, 8)).producer()
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", LAYERS | HOST_LAYERS)
 def test_gradients_agree_with_finite_differences(name):
     node, random = layer(name), np.random.default_rng(0)
     at, along, probes = (
@@ -141,6 +150,6 @@ def test_every_operator_of_dla_has_a_checked_gradient_or_is_listed_as_approximat
 
 def test_an_operator_with_no_gradient_is_named(caplog):
     net, x = nets.start()
-    y, ones = net.Exp(x), np.ones(dims(x), np.float32)
+    y, ones = net.Atan(x), np.ones(dims(x), np.float32)
     load_backward(y.producer())(ones, {x: ones, y: ones})
-    assert "no gradient for Exp" in caplog.text
+    assert "no gradient for Atan" in caplog.text

@@ -75,7 +75,7 @@ def test_what_is_not_finite_is_mended_in_fp16_and_fails_verify_if_accepted():
 
 def test_a_cure_that_is_mostly_fp16_is_not_taken_unasked(caplog):
     body = "a = Conv(x, w, big) b = Conv(x, v, big) y = Sub(a, b)"
-    model = export(f"({IMAGE}) => (y) {{ {body} }}", w=(4, 3, 1, 1), v=(4, 3, 1, 1), big=np.full(4, 250, "f4"))
+    model = export(f"({IMAGE}) => (y) {{ {body} }}", w=(128, 3, 5, 5), v=(128, 3, 5, 5), big=np.full(128, 250, "f4"))
     options = {"precision": "int8", "calibration_data": DATA, "repair": False}
     with caplog.at_level("INFO", "dla_toolkit"), pytest.raises(MismatchError, match="min_sqnr=20"):
         build_loadable(model, **options)

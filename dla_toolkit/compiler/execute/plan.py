@@ -1,7 +1,7 @@
 """Runs a plan in ONNX Runtime as a list of steps, so that any tensor can be read or changed on the way."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -71,10 +71,14 @@ class PlanRunner:
         return tensors
 
     def __call__(self, feeds: Feeds, hook: Hook | None = None) -> dict[str, Array]:
-        """The same by name. A part's input or output is the array between parts, not the DLA's NCHW tensor."""
-        tensors = self.run(feeds, hook).items()
-        inner = {name_of(key): array for key, array in tensors if isinstance(key, ir.Value)}
-        return inner | {key: array for key, array in tensors if isinstance(key, str)}
+        """The same by name."""
+        return self.by_name(self.run(feeds, hook))
+
+    @staticmethod
+    def by_name(tensors: Mapping[Key, Array]) -> dict[str, Array]:
+        """A part's input or output is the array between parts, not the DLA's NCHW tensor."""
+        inner = {name_of(key): array for key, array in tensors.items() if isinstance(key, ir.Value)}
+        return inner | {key: array for key, array in tensors.items() if isinstance(key, str)}
 
 
 def map_samples(function: Callable[[Any], T], samples: Iterable[Any]) -> list[T]:

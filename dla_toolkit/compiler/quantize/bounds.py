@@ -11,8 +11,9 @@ from dla_toolkit.compiler.ir.ops import BOUNDED
 from dla_toolkit.compiler.numerics.int8_model import fused_activation, silu_input
 from dla_toolkit.types import Array
 
+SIGMOID_REACH = 8.0
 # Beyond these, the function changes by less than a quarter of an INT8 step of its usual range.
-_SATURATES = {"Sigmoid": (-8.0, 8.0), "Tanh": (-4.0, 4.0)}
+_SATURATES = {"Sigmoid": (-SIGMOID_REACH, SIGMOID_REACH), "Tanh": (-4.0, 4.0)}
 _SILU_FLOOR = -7.0
 
 
@@ -58,6 +59,9 @@ def _relevant_to(reader: ir.Node, value: ir.Value) -> tuple[Array | float, Array
     if reader.op_type == "Add" and fused_activation(result) and len(set(query.activations(reader))) == 2:
         # The inputs share a range, so once one saturates below, the sum is not positive either way.
         return 0.0, math.inf
+    if query.sole_consumer(result, "Sigmoid") and _is_rising_diagonal(reader):
+        slopes = np.asarray(query.constant(reader.inputs[1])).sum(axis=(1, 2, 3))
+        return -SIGMOID_REACH / slopes, SIGMOID_REACH / slopes
     if _is_rising_ramp(reader) and (gate := query.sole_consumer(result, "Clip", "Sigmoid")):
         scale, shift = query.scale_and_shift(reader)
         low, high = _relevant_to(gate, result)
@@ -79,5 +83,13 @@ def _is_gated_by_itself(value: ir.Value, product: ir.Node) -> bool:
         return False
     ramp = query.operand(source).producer()
     return query.operand(source) is value or (
-        ramp is not None and _is_rising_ramp(ramp) and query.operand(ramp) is value
+        ramp is not None and query.operand(ramp) is value and (_is_rising_ramp(ramp) or _is_rising_diagonal(ramp))
     )
+
+
+def _is_rising_diagonal(node: ir.Node) -> bool:
+    weights = query.constant(node.inputs[1]) if node.op_type == "Conv" else None
+    if weights is None or weights.shape[2:] != (1, 1):
+        return False
+    size = weights.shape[1]
+    return np.array_equal(np.sign(weights[..., 0, 0]), np.tile(np.eye(size), (len(weights) // size, 1)))

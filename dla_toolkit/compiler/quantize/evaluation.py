@@ -9,9 +9,15 @@ from dla_toolkit._util.progress import track
 from dla_toolkit.compiler.execute.plan import Key, PlanRunner, Step, map_samples
 from dla_toolkit.compiler.execute.session import LoadedStep, node_session
 from dla_toolkit.compiler.numerics.qdq_insert import round_tensor
-from dla_toolkit.compiler.numerics.working_range import after_selection, compared_tensors, least_working_ranges
+from dla_toolkit.compiler.numerics.working_range import (
+    after_selection,
+    compared_tensors,
+    decisive_tensors,
+    least_working_ranges,
+)
 from dla_toolkit.compiler.options import Metric
 from dla_toolkit.compiler.plan import Plan
+from dla_toolkit.compiler.quantize.equalization.factors import RESCALED
 from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate
 from dla_toolkit.data.samples import as_submit
 from dla_toolkit.errors import InputError
@@ -34,7 +40,7 @@ class Evaluator:
 
     def errors_db(self, plan: Plan) -> dict[str, float]:
         """The SQNR of each tensor, over all samples."""
-        meters = compare(self.expected, map(PlanRunner(plan), self._samples), self._ranges)
+        meters = compare(self.expected, map(PlanRunner(plan, self._ranges), self._samples), self._ranges)
         return {name: meter.sqnr_db for name, meter in meters.items()}
 
     def noise_db(self, plan: Plan) -> float:
@@ -85,4 +91,6 @@ def _working_ranges(plan: Plan, recorded: Mapping[str, float]) -> dict[str, floa
     """Of the compared tensors: those that a build has `recorded`, or else the least that the graph allows."""
     skipped = after_selection(plan) - {binding.name for part in plan.dla_graphs for binding in part.outputs}
     least = least_working_ranges(plan)
-    return {name: recorded.get(name, least[name]) for name in compared_tensors(plan) if name not in skipped}
+    # A rescaled output saturates where nothing reads it.
+    names = [name for name in compared_tensors(plan) if name not in skipped and not name.endswith(RESCALED)]
+    return {name: recorded.get(name, least[name]) for name in names or decisive_tensors(plan)}

@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit._util.progress import track
-from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.ir.query import dims, name_of, origins
 from dla_toolkit.compiler.numerics.int8_model import int8_policy, layer_nodes
@@ -18,7 +17,8 @@ from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.quantize.bounds import relevant_interval
 from dla_toolkit.compiler.quantize.calibration.observers import channel_rows, sample_capacity
 from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES, Evaluator, ablate_layers
-from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate, original_name, suits
+from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate, original_name, suit
+from dla_toolkit.compiler.quantize.report import work_of
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import Recipe, WeightMethod
 from dla_toolkit.measure import decibels
@@ -77,7 +77,7 @@ def explain(
     plan: Plan, recipes: list[Recipe], weights: WeightMethod, data: Iterable[Feeds], ranges: Mapping[str, float]
 ) -> Explanation:
     """Quantizes the float `plan` again as the recipes say, and measures it on `data` against the working `ranges`."""
-    if len(plan.dla_graphs) != len(recipes) or not all(map(suits, recipes, plan.dla_graphs)):
+    if not suit(recipes, plan):
         raise InputError(
             "The loadable was built from another model than this, or by another release of dla_toolkit. "
             "Give the model that it was built from, or build it again."
@@ -152,7 +152,7 @@ def _layer_rows(candidate: QuantizedCandidate, samples: Sequence[Feeds], ranges:
         else:
             from_results[_layer_name(maker) if (maker := source.producer()) else name_of(source)] += noise
     all_noise = sum(from_weights.values()) + sum(from_results.values())
-    work = {name: sum(cost.layer(n, int8_policy(part).of(n)) for part, n in nodes) for name, nodes in members.items()}
+    work = {name: sum(work_of(node) for _, node in nodes) for name, nodes in members.items()}
     all_work = sum(work.values())
     rows = [
         LayerRow(

@@ -3,11 +3,12 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from dla_toolkit._util import files
 from dla_toolkit._util.options import option
-from dla_toolkit._util.progress import track
 from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.ir.query import name_of, static_shape
 from dla_toolkit.compiler.numerics.implied_clips import with_saturation
@@ -15,32 +16,33 @@ from dla_toolkit.compiler.numerics.int8_model import stored_as_int8
 from dla_toolkit.compiler.numerics.simulate import simulated
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
+from dla_toolkit.compiler.quantize import report
+from dla_toolkit.compiler.quantize.assessment import Excitation, TaskJudge
 from dla_toolkit.compiler.quantize.calibration.cache_fit import cache_misfit
 from dla_toolkit.compiler.quantize.calibration.imported_scales import by_present_name, cached_scales
 from dla_toolkit.compiler.quantize.calibration.observers import Observer, sample_capacity
 from dla_toolkit.compiler.quantize.calibration.range_search import RangeSelector
-from dla_toolkit.compiler.quantize.calibration.sensitivity import sensitivities
+from dla_toolkit.compiler.quantize.calibration.sample_split import FEW_HELD_OUT, SampleSplit
+from dla_toolkit.compiler.quantize.equalization.outputs import with_rescaled_outputs
 from dla_toolkit.compiler.quantize.evaluation import Evaluator, score
 from dla_toolkit.compiler.quantize.mixed_precision import constraints
 from dla_toolkit.compiler.quantize.mixed_precision.search import MixedPrecisionSearch, has_accuracy_target
+from dla_toolkit.compiler.quantize.mixed_precision.upgrades import Upgrades, estimated_ms
 from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate, with_rounded_tensors
-from dla_toolkit.compiler.quantize.report import announce, calibration_cache, fp16_layer_names, fp16_work_fraction
-from dla_toolkit.compiler.quantize.weights.sequential import int8_convolutions, is_reconstructible
+from dla_toolkit.compiler.quantize.repair import Repair
+from dla_toolkit.compiler.quantize.trade import Quantization, Trade
 from dla_toolkit.data.samples import read_samples
 from dla_toolkit.data.synthetic import Pattern, input_bounds
 from dla_toolkit.errors import DoesNotFitError, InputError
 from dla_toolkit.loadable.bundle import sha256
-from dla_toolkit.loadable.manifest import CalibrationMethod, Int8Record, MethodTrial, Recipe, RecipeFile, WeightMethod
+from dla_toolkit.loadable.manifest import CalibrationMethod, Int8Record, RecipeFile, TradePoint
 from dla_toolkit.types import Feeds
 
 log = logging.getLogger(__name__)
 
-_MOST_HELD_OUT = 8
-_HELD_OUT_SHARE = 4
 _NOISE_SAMPLES = 2
 _POOR_CACHE_DB, _GOOD_CACHE_DB = 20.0, 30.0
 _BIT_DB = 6.0
-_RECONSTRUCTION_MARGIN_DB = 1.0  # It learns the calibration data, which the held-out samples resemble.
 
 
 def _require_maps(plan: Plan) -> None:
@@ -78,70 +80,94 @@ class Quantizer:
         self._fp16 = self._constraints.asked()
         self._from_model = by_present_name(plan, imported_scales)
         self._from_cache = cached_scales(plan, options, self._from_model)
-        self.reference = with_saturation(plan, self._from_model) if self._from_model else plan
-        """The float plan that results are measured against."""
+        self._reference = with_saturation(plan, self._from_model) if self._from_model else plan
         self._has_data = options.calibration_data is not None
         self._check_sources()
         self._may_choose_ranges = self._has_data and options.repair and not self._from_model
-        self._observer = Observer(plan, with_histograms=self._may_choose_ranges)
+        self._excitation = Excitation(plan)
+        self._observer = Observer(plan, with_histograms=self._may_choose_ranges, listener=self._excitation.add)
         self._import({**self._from_cache, **self._from_model})
-        self._weights: WeightMethod = "nearest"
-        self._calibration: list[Feeds] = []
-        self._held_out: list[Feeds] = []
-        self._trials: list[MethodTrial] = []
+        self._samples = SampleSplit([], [])
+        self._trade: tuple[TradePoint, ...] = ()
 
     def run(self) -> Quantized:
         if self._has_data:
-            candidate = self._with_data()
+            self._built = self._with_data()
         else:
             self._keep_unscaled_in_fp16()
             self._refuse_unsuited_cache()
             self._keep_ruined_outputs_in_fp16()
-            candidate = self._quantize_with(self._fp16)
-        self._last = candidate
-        return self._result(candidate)
+            start = self._start()
+            self._built = Quantization(start, self._repair.build(start))
+        return self._result()
+
+    @property
+    def reference(self) -> Plan:
+        """After `run`, the float plan that results are measured against. Its parts have the same outputs as theirs."""
+        return with_rescaled_outputs(
+            self._reference, [each.output_rescalings for each in self._built.candidate.recipes]
+        )
 
     @property
     def kept_samples(self) -> list[Feeds]:
         """After `run`, the samples that are still in memory, the held-out ones first."""
-        return self._calibration if self._held_out is self._calibration else self._held_out + self._calibration
+        return self._samples.held_out + self._samples.fitted
 
     def mend(self, fault_of: Callable[[Plan], str | None]) -> Quantized | None:
-        """After `run`, keep layers in FP16 until `fault_of` finds nothing. None if that fails or takes too many."""
+        """After `run`, keep layers in FP16 until `fault_of` finds nothing. None if that fails or takes too long."""
         if not self._has_data:
             return None
-        evaluator = Evaluator(self.reference, self._held_out)
-        search = MixedPrecisionSearch(self._constraints, evaluator, self._quantize_with, fault_of)
         try:
-            candidate = search.meet(self._last, self._fp16, self._held_out)
+            built = self._search(self._built, Evaluator(self._reference, self._samples.choosing), fault_of)
         except DoesNotFitError:
             return None
-        if (share := fp16_work_fraction(candidate.rescaled)) > cost.MOST_FP16_SHARE_TO_MEND:
-            log.info("That puts %.0f%% of the work in FP16, too much to do unasked.", 100 * share)
+        ms, fp16_ms = self._repair.ms(built.candidate), self._ms(Upgrades(self._constraints.everything()))
+        if not self._options.max_ms and not cost.is_nearer_int8(ms, self._ms(Upgrades()), fp16_ms):
+            log.info("That takes an estimated %.3g ms, and FP16 %.3g ms: too much to do unasked.", ms, fp16_ms)
             return None
-        return self._result(candidate)
+        self._built = built
+        return self._result()
 
-    def _result(self, candidate: QuantizedCandidate) -> Quantized:
-        result, options = candidate.as_plan(), self._options
-        cache = calibration_cache(self._plan, candidate, [each.true_scales(self._method) for each in self._selectors])
+    def with_figure(self, record: Int8Record, plan: Plan) -> Int8Record:
+        """At the very end: measure and tell what the task loses in `plan`."""
+        if self._has_data:
+            record = replace(record, figure=self._judge(self._samples.judging).figure(plan))
+            report.announce_figure(record, plan.interface.task, self._options.max_drop)
+        return record
+
+    def _judge(self, samples: Sequence[Feeds]) -> TaskJudge:
+        return TaskJudge(self._reference, samples, is_held_out=bool(self._samples.held_out))
+
+    def _ms(self, upgrades: Upgrades) -> float:
+        return estimated_ms(upgrades.applied_to(self._plan), self._options)
+
+    def _result(self) -> Quantized:
+        (upgrades, candidate), options, repair = self._built, self._options, self._repair
+        result, method = candidate.as_plan(), repair.method_for(upgrades)
+        cache = report.calibration_cache(self._plan, candidate, [each.true_scales(method) for each in self._selectors])
         recipes = files.to_json(
             RecipeFile(options=options.as_stored(), recipes=candidate.recipes, calibration_cache=cache)
         )
-        plans = {"float": self.reference, "int8": simulated(result)} if options.metric else {}
+        plans = {"float": self._reference, "int8": simulated(result)} if options.metric else {}
         record = Int8Record(
-            calibration=self._method,
-            weights=self._weights,
+            calibration=method,
+            weights=repair.weights,
             samples=self._observer.count,
-            held_out_samples=len(self._held_out) if self._held_out is not self._calibration else 0,
-            trials=tuple(self._trials),
-            fp16_layers=fp16_layer_names(candidate),
-            fp16_work_fraction=fp16_work_fraction(candidate.rescaled),
+            held_out_samples=len(self._samples.held_out),
+            trials=tuple(repair.trials),
+            fp16_layers=report.fp16_layer_names(candidate),
+            fp16_work_fraction=report.fp16_work_fraction(candidate.rescaled),
             restructured_layers=[name for recipe in candidate.recipes for name in recipe.restructured_layers],
             scores={name: score(options.metric, plan) for name, plan in plans.items() if options.metric},
             recipes_sha256=sha256(recipes),
+            ms=repair.ms(candidate),
+            plain_ms=self._ms(Upgrades()),
+            trade=self._trade,
+            silent_classes=self._excitation.silent_classes,
+            silent_outputs=self._excitation.silent_outputs if self._has_data else (),
         )
-        announce(record)
-        return Quantized(result, record, recipes, self._held_out, self._observer.peaks())
+        report.announce(record)
+        return Quantized(result, record, recipes, self._samples.choosing, self._observer.peaks())
 
     def _check_sources(self) -> None:
         data = option("calibration_data")
@@ -150,7 +176,7 @@ class Quantizer:
                 f"INT8 needs a scale for tensor {self._plan.interface.inputs[0].name!r} and every one after it. Give "
                 f"{data} with real inputs (a few dozen or more), or {option('calibration_cache')}, or a Q/DQ model."
             )
-        if not self._has_data and has_accuracy_target(self._options):
+        if not self._has_data and (has_accuracy_target(self._options) or self._options.max_drop is not None):
             raise InputError(f"The search for FP16 layers measures errors on real inputs. Give {data}.")
 
     def _import(self, scales: Mapping[str, float]) -> None:
@@ -185,7 +211,7 @@ class Quantizer:
         used = inputs | {name for selector in self._selectors for name in selector.stated}
         scales = {name: scale for name, scale in self._from_cache.items() if name in used}
         scales.update({name: self._from_model[name] for name in inputs & self._from_model.keys()})
-        if misfit := cache_misfit(self.reference, scales):
+        if misfit := cache_misfit(self._reference, scales):
             raise InputError(
                 f"The calibration cache {self._options.calibration_cache} does not suit this model: {misfit}. It may "
                 f"have been made for other weights or another preprocessing. Give {option('calibration_data')}, with "
@@ -220,23 +246,55 @@ class Quantizer:
             )
             self._import(self._from_model)
 
-    def _with_data(self) -> QuantizedCandidate:
-        self._read_data()
-        evaluator = Evaluator(self.reference, self._held_out)
-        unseen = self._held_out if self._held_out is not self._calibration else []
+    def _with_data(self) -> Quantization:
+        options, held_out = self._options, self._read_data()
+        evaluator = Evaluator(self._reference, self._samples.choosing)
         self._drop_unsuited_cache(evaluator)
         chooses_ranges = self._may_choose_ranges and self._method != "imported"
         if not chooses_ranges:
-            self._observer.add_all(unseen)
+            self._observer.add_all(held_out)
         self._keep_unscaled_in_fp16()
         self._fp16 = constraints.fp16_for_ruined_outputs(self._constraints, self._fp16, evaluator.expected)
+        start = upgrades = self._start()
+        repair = self._repair
         if chooses_ranges:
-            self._choose_ranges(evaluator, unseen)
-        candidate = self._choose_weights(evaluator) if self._options.repair else self._quantize_with(self._fp16)
-        if not has_accuracy_target(self._options):
-            return candidate
-        search = MixedPrecisionSearch(self._constraints, evaluator, self._quantize_with)
-        return search.meet(candidate, self._fp16, self._held_out)
+            most_ms = min(cost.MOST_TIME_FOR_ACCURACY * self._ms(start), options.max_ms or math.inf)
+            upgrades = repair.choose_ranges(start, most_ms)
+            self._observer.add_all(held_out)
+            if len(held_out) <= FEW_HELD_OUT:  # With so little data, the ranges cannot do without any of it.
+                repair.weigh()
+        # A Q/DQ model was trained or tuned with its clipping, which a fit would try to undo.
+        may_fit = bool(held_out) and not self._from_model
+        built = Quantization(
+            upgrades, repair.choose_weights(upgrades, may_fit=may_fit) if options.repair else repair.build(upgrades)
+        )
+        if options.max_drop is not None or (options.max_ms and not has_accuracy_target(options)):
+            trade = Trade(repair, options, self._judge(self._samples.choosing), start, built)
+            drop = options.max_drop
+            built = trade.most_accurate() if drop is None else trade.fastest(drop, self._judge(self._samples.judging))
+            self._trade = trade.points
+        return self._search(built, evaluator) if has_accuracy_target(options) else built
+
+    def _start(self) -> Upgrades:
+        """Begin the repair, with the layers that must be FP16."""
+        start, most_ms = Upgrades(self._fp16), self._options.max_ms
+        self._repair = Repair(self._constraints, self._reference, self._selectors, self._samples, self._method)
+        if most_ms and (ms := self._repair.ms(self._repair.unrounded(start))) > most_ms:
+            raise DoesNotFitError(
+                f"The fastest INT8 build takes an estimated {ms:.3g} ms, more than {option('max_ms', most_ms)} allows. "
+                "The estimate command shows which layers take the time."
+            )
+        return start
+
+    def _search(
+        self, first: Quantization, evaluator: Evaluator, fault_of: Callable[[Plan], str | None] = lambda _: None
+    ) -> Quantization:
+        def quantize_with(fp16: constraints.Fp16Set) -> QuantizedCandidate:
+            return self._repair.build(first.upgrades._replace(fp16=fp16))
+
+        search = MixedPrecisionSearch(self._constraints, evaluator, quantize_with, fault_of)
+        fp16, candidate = search.meet(first.candidate, first.upgrades.fp16, self._samples.choosing)
+        return Quantization(first.upgrades._replace(fp16=fp16), candidate)
 
     def _keep_unscaled_in_fp16(self) -> None:
         scaled = [selector.plain_scales() for selector in self._selectors]
@@ -244,68 +302,14 @@ class Quantizer:
         for selector in self._selectors:
             selector.notice_ties()
 
-    def _read_data(self) -> None:
-        """Some samples are kept, and of those the last are held out. With very few, all serve both purposes."""
-        samples = read_samples(self._options.calibration_data, self._plan.interface)
-        kept = self._observer.add_all_but(
-            samples, sample_capacity(self._plan) if self._options.repair else _MOST_HELD_OUT
-        )
-        aside = min(_MOST_HELD_OUT, len(kept) // _HELD_OUT_SHARE) if self._options.repair else 0
-        self._calibration = kept[: len(kept) - aside]
-        self._held_out = kept[-aside:] if aside else self._calibration
-        self._observer.add_all(self._calibration)
-
-    def _choose_ranges(self, evaluator: Evaluator, unseen: Sequence[Feeds]) -> None:
-        weights = sensitivities(self._plan, self._calibration)
-        for selector, sensitivity in zip(self._selectors, weights, strict=True):
-            selector.weigh(sensitivity)
-        best_db, tried = -math.inf, []
-        for method in track([each for each in get_args(CalibrationMethod) if each != "imported"], "Choosing ranges"):
-            candidate = QuantizedCandidate.of(self._plan, self._recipes(self._fp16, method))
-            if candidate.recipes not in tried:
-                tried.append(candidate.recipes)
-                if (score_db := self._trial(evaluator, candidate, method, "float")) > best_db:
-                    best_db, self._method = score_db, method
-        # The method is settled, so the ranges may now learn from the samples that judged it.
-        self._observer.add_all(unseen)
-        for selector, sensitivity in zip(self._selectors, weights, strict=True):
-            selector.weigh(sensitivity)
-
-    def _choose_weights(self, evaluator: Evaluator) -> QuantizedCandidate:
-        unrounded = QuantizedCandidate.of(self._plan, self._recipes(self._fp16, self._method))
-        methods: list[WeightMethod] = ["nearest", "gptq"]
-        # A Q/DQ model was trained or tuned with its clipping, which reconstruction would try to undo.
-        layers = (node for part in unrounded.rescaled.dla_graphs for node in int8_convolutions(part))
-        if self._held_out is not self._calibration and not self._from_model and any(map(is_reconstructible, layers)):
-            methods.append("reconstruction")
-        best_db, best = -math.inf, None
-        for method in methods:
-            candidate = unrounded.with_weights(method, self._calibration)
-            score_db = self._trial(evaluator, candidate, self._method, method)
-            if best is None or score_db > best_db + _RECONSTRUCTION_MARGIN_DB * (method == "reconstruction"):
-                best_db, best, self._weights = score_db, candidate, method
-        assert best is not None
-        return best
-
-    def _trial(
-        self,
-        evaluator: Evaluator,
-        candidate: QuantizedCandidate,
-        ranges: CalibrationMethod,
-        weights: WeightMethod | Literal["float"],
-    ) -> float:
-        score_db = evaluator.noise_db(candidate.as_plan())
-        log.debug("Calibration %s, weights %s: %.1f dB.", ranges, weights, score_db)
-        sqnr_db = round(score_db, 2) if math.isfinite(score_db) else None
-        self._trials.append(MethodTrial(calibration=ranges, weights=weights, sqnr_db=sqnr_db))
-        return score_db
-
-    def _recipes(self, fp16: constraints.Fp16Set, method: CalibrationMethod) -> list[Recipe]:
-        parts = enumerate(zip(self._plan.dla_graphs, self._selectors, strict=True))
-        return [
-            selector.recipe(constraints.with_fp16_set(part, index, fp16), method) for index, (part, selector) in parts
-        ]
-
-    def _quantize_with(self, fp16: constraints.Fp16Set) -> QuantizedCandidate:
-        candidate = QuantizedCandidate.of(self._plan, self._recipes(fp16, self._method))
-        return candidate.with_weights(self._weights, self._calibration)
+    def _read_data(self) -> list[Feeds]:
+        """Some samples are kept, and the last of those are held out. Returns these, which are not yet observed."""
+        options, capacity = self._options, sample_capacity(self._plan)
+        confirms, samples = options.max_drop is not None, read_samples(options.calibration_data, self._plan.interface)
+        if options.repair or confirms:
+            kept = self._observer.add_all_but(samples, SampleSplit.most_kept(capacity, confirms=confirms))
+            self._samples = SampleSplit.of(kept, capacity, confirms=confirms)
+        else:
+            self._samples = SampleSplit(self._observer.add_all_but(samples, FEW_HELD_OUT), [])
+        self._observer.add_all(self._samples.fitted)
+        return self._samples.held_out

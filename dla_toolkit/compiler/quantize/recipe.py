@@ -16,15 +16,21 @@ from dla_toolkit.compiler.numerics.qdq_insert import insert_qdq
 from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.quantize.bounds import bound
-from dla_toolkit.compiler.quantize.equalization.factors import can_be_shifted, from_levels, rescale, scale_layer, shift
+from dla_toolkit.compiler.quantize.equalization.factors import (
+    RESCALED,
+    can_be_shifted,
+    from_levels,
+    rescale,
+    scale_layer,
+    shift,
+)
 from dla_toolkit.compiler.quantize.equalization.mul_inputs import balance, range_groups
+from dla_toolkit.compiler.quantize.equalization.outputs import host_only_outputs, with_rescaled_outputs
 from dla_toolkit.compiler.quantize.equalization.restructure import restructured
+from dla_toolkit.compiler.quantize.weights.confidence import FiringCells
 from dla_toolkit.compiler.quantize.weights.sequential import Rounded, round_all
 from dla_toolkit.loadable.manifest import Binding, Recipe, WeightMethod
-from dla_toolkit.types import Feeds
-
-RESCALED = "/rescaled"
-"""Ends the name of a tensor that is stored multiplied by factors, so that no scale for it is taken for the original."""
+from dla_toolkit.types import Array, Feeds
 
 
 @dataclass
@@ -39,12 +45,24 @@ class QuantizedCandidate:
     @classmethod
     def of(cls, plan: Plan, recipes: list[Recipe]) -> "QuantizedCandidate":
         """Applies each recipe to its part. The weights are still in float."""
+        plan = with_rescaled_outputs(plan, [recipe.output_rescalings for recipe in recipes])
         applied = [_apply_recipe(part, recipe) for part, recipe in zip(plan.dla_graphs, recipes, strict=True)]
         scales = {value: scale for _, own in applied for value, scale in own.items()}
         return cls(recipes, _with_parts(plan, (part for part, _ in applied)), scales, {})
 
-    def with_weights(self, method: WeightMethod, samples: Sequence[Feeds]) -> "QuantizedCandidate":
-        return dataclasses.replace(self, rounded=round_all(self.rescaled, self.scales, method, samples))
+    def with_weights(
+        self, method: WeightMethod, samples: Sequence[Feeds], importance: Mapping[str, Sequence[Array]] = {}
+    ) -> "QuantizedCandidate":
+        return dataclasses.replace(self, rounded=round_all(self.rescaled, self.scales, method, samples, importance))
+
+    def without_confidence_shift(self, cells: FiringCells) -> "QuantizedCandidate":
+        lines = {cells.layers[name]: (name, line) for name, line in cells.lines(self.as_plan()).items()}
+        gains = {name: np.array(found.gains) for each in self.recipes for name, found in each.output_rescalings.items()}
+        rounded = dict(self.rounded)
+        for node in (node for node in self.rounded if name_of(node) in lines):
+            name, line = lines[name_of(node)]
+            rounded[node] = line.applied_to(rounded[node], gains.get(name, 1.0)).bounded(node, self.scales)
+        return dataclasses.replace(self, rounded=rounded)
 
     def scales_of(self, part: DlaGraph) -> dict[str, float]:
         return {name_of(value): scale for value, scale in self.scales.items() if value.graph is part.model.graph}
@@ -76,9 +94,25 @@ def original_name(item: ir.Value | ir.Node) -> str:
     return name_of(item).removesuffix(RESCALED)
 
 
-def suits(recipe: Recipe, float_part: DlaGraph) -> bool:
-    """Whether a stored recipe can have been made for this part."""
-    part = restructured(with_fp16(float_part, recipe.fp16_layers, recipe.fp16_io), recipe.restructured_layers)
+def suit(recipes: Sequence[Recipe], plan: Plan) -> bool:
+    """Whether stored recipes can have been made for this float plan."""
+    channels = {name: len(is_logit) for name, is_logit in host_only_outputs(plan).items()}
+    rescalings = (item for recipe in recipes for item in recipe.output_rescalings.items())
+    return (
+        len(recipes) == len(plan.dla_graphs)
+        and all(map(_suits, recipes, plan.dla_graphs))
+        and all(len(found.gains) == len(found.offsets) == channels.get(name) for name, found in rescalings)
+    )
+
+
+def _restructured(float_part: DlaGraph, recipe: Recipe) -> DlaGraph:
+    io = [*recipe.fp16_io, *(name + RESCALED for name in recipe.fp16_io)]
+    part = with_fp16(float_part, recipe.fp16_layers, io)
+    return restructured(part, recipe.restructured_layers, fp16_gates=recipe.fp16_gates)
+
+
+def _suits(recipe: Recipe, float_part: DlaGraph) -> bool:
+    part = _restructured(float_part, recipe)
     shiftable = {name_of(value) for value in tensors(part.model.graph) if can_be_shifted(value)}
     channels = {name_of(value): dims(value)[1] for value in tensors(part.model.graph)}
     return (
@@ -91,10 +125,11 @@ def suits(recipe: Recipe, float_part: DlaGraph) -> bool:
 
 def _apply_recipe(float_part: DlaGraph, recipe: Recipe) -> tuple[DlaGraph, dict[ir.Value, float]]:
     """A float copy of the part that is ready to be rounded, and the scale of each tensor that it stores as INT8."""
-    part = restructured(with_fp16(float_part, recipe.fp16_layers, recipe.fp16_io), recipe.restructured_layers)
+    part = _restructured(float_part, recipe)
     part = dataclasses.replace(part, model=part.model.clone())
     editor = Editor(part.model)
     values = {name_of(value): value for value in tensors(part.model.graph)}
+    values.update({name: values[name + RESCALED] for name in recipe.output_rescalings})
     factors = {
         values[name]: from_levels(np.frombuffer(levels, np.int8)) for name, levels in recipe.factor_levels.items()
     }

@@ -128,14 +128,14 @@ def require_sound(accuracy: Accuracy, options: ModelOptions) -> None:
             f"The build is broken. Simulated on {inputs}, {accuracy.fault}. Nothing was written. {cure} "
             f"To have it as it is, give {option('accept_loss', True)}.",
         )
-    for name, tensor in accuracy.tensors.items():
-        if tensor.role != "decisive":
-            continue
+    decisive = {name: tensor for name, tensor in accuracy.tensors.items() if tensor.role == "decisive"}
+    for rank, (name, tensor) in enumerate(sorted(decisive.items(), key=lambda item: item[1].median_db)):
+        level = logging.DEBUG if rank else logging.INFO  # The worst speaks for all.
         if tensor.worst_db == _MOST_DB:
-            log.info("Simulated on %s, %r equals the float model's.", inputs, name)
+            log.log(level, "Simulated on %s, %r equals the float model's.", inputs, name)
         else:
             message = "Simulated on %s, %r has a median SQNR of %.1f dB against the float model, and %.1f dB at worst."
-            log.info(message, inputs, name, tensor.median_db, tensor.worst_db)
+            log.log(level, message, inputs, name, tensor.median_db, tensor.worst_db)
     if accuracy.fault:
         log.warning("The build is broken, as %s allows: %s.", option("accept_loss", True), accuracy.fault)
 

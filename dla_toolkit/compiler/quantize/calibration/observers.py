@@ -1,7 +1,7 @@
 """Observers: per-channel statistics of every tensor, as calibration data streams through, in constant memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -40,6 +40,8 @@ class ChannelStats:
         self.samples = 0
         self.depths = np.zeros(channels, np.float32)
         """How far below zero each channel went."""
+        self.heights = np.zeros(channels, np.float32)
+        """And how far above."""
         self._highest = np.zeros((_PEAKS_KEPT, channels), np.float32)
         self.counts = np.zeros((channels, _BINS), np.float32) if with_histogram else None
         """The first bin holds zeros, which are stored exactly."""
@@ -64,6 +66,7 @@ class ChannelStats:
         peaks = np.abs(np.clip(extremes, self._lows, self._highs)).max(axis=1)
         self._highest = np.sort(np.vstack([self._highest, peaks]), axis=0)[1:]
         self.depths = np.maximum(self.depths, -extremes[:, 0])
+        self.heights = np.maximum(self.heights, extremes[:, 1])
         self.samples += 1
         if self.counts is not None:
             is_within = np.all((extremes >= self._lows) & (extremes <= self._highs))
@@ -73,6 +76,7 @@ class ChannelStats:
         """As if the other's samples had been added to this."""
         self._highest = np.sort(np.vstack([self._highest, other._highest]), axis=0)[_PEAKS_KEPT:]
         self.depths = np.maximum(self.depths, other.depths)
+        self.heights = np.maximum(self.heights, other.heights)
         self.samples += other.samples
         if self.counts is not None and other.counts is not None:
             self.counts += other.counts
@@ -86,18 +90,24 @@ def channel_rows(tensor: Array) -> Array:
 
 
 def _histogram(rows: Array) -> Array:
-    bins = np.abs(rows).view(np.int32)
+    starts = np.arange(len(rows))[:, None] * _BINS
+    return np.bincount((bins_of(rows) + starts).ravel(), minlength=len(rows) * _BINS).reshape(-1, _BINS)
+
+
+def bins_of(values: Array) -> Array:
+    """For each magnitude, the index of the nearest of BIN_CENTRES."""
+    bins = np.abs(values).view(np.int32)
     bins >>= _BIN_SHIFT
-    np.clip(bins, _FIRST_BIN, _FIRST_BIN + _BINS - 1, out=bins)
-    starts = np.arange(len(rows))[:, None] * _BINS - _FIRST_BIN
-    return np.bincount((bins + starts).ravel(), minlength=len(rows) * _BINS).reshape(-1, _BINS)
+    bins -= _FIRST_BIN
+    return np.clip(bins, 0, _BINS - 1, out=bins)
 
 
 class Observer:
     """Collects ChannelStats from samples. `stats` has one dict by tensor name for each DLA part."""
 
-    def __init__(self, plan: Plan, *, with_histograms: bool) -> None:
-        self._plan, self._with_histograms = plan, with_histograms
+    def __init__(self, plan: Plan, *, with_histograms: bool, listener: Callable[[Feeds], None] | None = None) -> None:
+        """`listener` is given the plan's results for each sample."""
+        self._plan, self._with_histograms, self._listener = plan, with_histograms, listener
         self._watched = [needs_scale(part.model.graph) for part in plan.dla_graphs]
         self._stats = self._empty_stats()
         self.stats = [{name_of(value): self._stats[value] for value in values} for values in self._watched]
@@ -151,6 +161,8 @@ class Observer:
             tensors = runner.run(feeds)
             for value, stats in by_tensor.items():
                 stats.add(tensors[value])
+            if self._listener:
+                self._listener(runner.by_name(tensors))
             count += 1
         return count
 

@@ -5,6 +5,7 @@ rounding and clipping error by its sensitivity, and adds the risk that unseen da
 as a share of the total noise, so the few tensors that make most of it get tight ranges, and the rest get headroom.
 """
 
+import functools
 import logging
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,15 +15,16 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit._util.text import names_text
-from dla_toolkit.compiler.cost import LEAST_NOISE_RATIO_TO_RESTRUCTURE
 from dla_toolkit.compiler.ir.query import dims, name_of, size
-from dla_toolkit.compiler.numerics.int8_model import FUSE_SCALE, int8_policy, needs_scale, stored_as_int8
+from dla_toolkit.compiler.numerics.int8_model import FUSE_SCALE, needs_scale, stored_as_int8
 from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 from dla_toolkit.compiler.quantize.bounds import bound, relevant_interval
 from dla_toolkit.compiler.quantize.calibration.imported_scales import usable_scales, worst_case_scale
 from dla_toolkit.compiler.quantize.calibration.observers import BIN_CENTRES, ChannelStats
+from dla_toolkit.compiler.quantize.calibration.output_ranges import OUTPUT_SCALE, output_rescalings
+from dla_toolkit.compiler.quantize.calibration.sensitivity import Sensitivity
 from dla_toolkit.compiler.quantize.equalization.factors import (
     FIXED,
     STEPS_PER_OCTAVE,
@@ -31,9 +33,9 @@ from dla_toolkit.compiler.quantize.equalization.factors import (
     from_levels,
 )
 from dla_toolkit.compiler.quantize.equalization.mul_inputs import range_groups
-from dla_toolkit.compiler.quantize.equalization.restructure import restructured, untied_tensors
+from dla_toolkit.compiler.quantize.equalization.restructure import gate_scales, restructurable, restructured
 from dla_toolkit.compiler.rules import Target, verdict
-from dla_toolkit.loadable.manifest import CalibrationMethod, Recipe
+from dla_toolkit.loadable.manifest import CalibrationMethod, OutputRescaling, Recipe
 from dla_toolkit.types import Array
 
 log = logging.getLogger(__name__)
@@ -51,10 +53,7 @@ _AMPLE_HEADROOM = 2.0
 _VALUES_FOR_HALF_TRUST = 144  # From this many values of a channel, its peak may be out by a factor of two.
 
 _FACTOR_RISK, _SPARING_FACTOR_RISK = 0.05, 4.0
-_RESTRUCTURING_METHODS = ("cle+restructuring", "sparing cle")
 _PLAIN_METHODS = ("imported", "max")
-_WORTH_RESTRUCTURING = 0.1  # Of the noise that remains.
-_ALWAYS_WORTH_RESTRUCTURING = 10 ** (-35 / 10)
 _WORTH_SHIFTING = 0.5
 _UNUSED_SCALE = 1e-12
 
@@ -66,17 +65,24 @@ def _level_above(magnitude: float) -> int:
 class RangeCosts:
     """One tensor's noise and risk of clipping, with a row for each channel and a column for each range."""
 
-    def __init__(self, value: ir.Value, stats: ChannelStats, sensitivity: Array, factor_risk: float) -> None:
+    def __init__(self, value: ir.Value, stats: ChannelStats, found: Sensitivity, factor_risk: float) -> None:
         """`factor_risk` is for each octave below the tensor's peak: a channel that was quiet may not stay so."""
         assert stats.counts is not None
         self.peak = float(stats.peaks.max())
         self._first = _level_above(self.peak) + _TABLE_LEVELS[0]
         ranges = from_levels(self._first + np.arange(len(_TABLE_LEVELS)))
-        sensitivity = sensitivity + _LEAST_SENSITIVITY * sensitivity.mean()
+        sensitivity = found.noise[name_of(value)]
+        powers = np.maximum(stats.peaks, self.peak * 1e-6) ** 2
+        usual = np.minimum(sensitivity.mean(), (sensitivity * powers).mean() / powers)
+        sensitivity = sensitivity + _LEAST_SENSITIVITY * usual
         counts = stats.counts[:, 1:]
         clipped = counts @ np.square(np.maximum(BIN_CENTRES[1:, None] - ranges, 0), dtype=np.float32)
         clipped = np.where(ranges < stats.peaks[:, None], clipped / np.maximum(counts.sum(axis=1)[:, None], 1), 0)
-        self.noise = sensitivity[:, None] * ((ranges / MAX_CODE) ** 2 / 12 + _CLIPPING_WEIGHT * clipped)
+        clipped = sensitivity[:, None] * clipped
+        if (measured := found.clipping.get(name_of(value))) is not None:
+            below = np.maximum(np.searchsorted(BIN_CENTRES, ranges) - 1, 0)
+            clipped = np.maximum(clipped, np.where(ranges < stats.peaks[:, None], measured[:, below], 0))
+        self.noise = sensitivity[:, None] * (ranges / MAX_CODE) ** 2 / 12 + _CLIPPING_WEIGHT * clipped
         self.likely = _likely_peaks(value, stats)
         risk = np.maximum(self.likely[:, None] / ranges, 1 / _AMPLE_HEADROOM) ** _RISK_POWER
         risk += factor_risk * np.log2(np.maximum(self.peak / ranges, 1))
@@ -178,10 +184,11 @@ class RangeSelector:
     ) -> None:
         self._part, self._stats, self._jetpack, self._fuse = part, stats, jetpack, fuse
         self.stated, self._derived = usable_scales(part, imported) if imported else ({}, {})
-        self._sensitivity: Mapping[str, Array] = {}
+        self._sensitivity = Sensitivity()
+        self._rescalings: dict[str, OutputRescaling] = {}
         self._costs: dict[float, dict[str, RangeCosts]] = {}
 
-    def weigh(self, sensitivity: Mapping[str, Array]) -> None:
+    def weigh(self, sensitivity: Sensitivity) -> None:
         """Prepare to choose by error, from the stats as they are now."""
         self._sensitivity, self._costs = sensitivity, {}
 
@@ -199,16 +206,21 @@ class RangeSelector:
                 scales[name_of(value)] = scale
         return scales
 
-    def recipe(self, part: DlaGraph, method: CalibrationMethod) -> Recipe:
-        """`part` is this one, with the layers, inputs and outputs that stay in FP16."""
-        layers: list[str] = []
-        choice = RangeChoice({}, {}, {})
-        if method not in _PLAIN_METHODS:
-            choice = self._choose(part, method)
-        if method in _RESTRUCTURING_METHODS and (layers := self._worth_restructuring(part, choice, method)):
-            choice = self._choose(restructured(part, layers), method)
-        stored = stored_as_int8(restructured(part, layers), fuse_conv_add=self._fuse)
-        scales = {**self.plain_scales(), **choice.scales}
+    def consider_outputs(self, outputs: Mapping[str, Array], method: CalibrationMethod) -> None:
+        """Settle which of these outputs are rescaled. They tell which of their channels Sigmoids read."""
+        own = {binding.name: outputs[binding.name] for binding in self._part.outputs if binding.name in outputs}
+        noise = self.noise(self._part, method) if own else {}
+        self._rescalings = dict(output_rescalings(own, self._stats, self._sensitivity.noise, noise))
+
+    def recipe(self, part: DlaGraph, layers: Sequence[str], method: CalibrationMethod) -> Recipe:
+        """`part` is this one, with the layers, inputs and outputs that stay in FP16. `layers` are restructured."""
+        changed, is_plain = restructured(part, layers), method in _PLAIN_METHODS
+        choice = RangeChoice({}, {}, {}) if is_plain else self._choose(changed, method)
+        rescalings = {} if is_plain else self._rescalings
+        stored = stored_as_int8(changed, fuse_conv_add=self._fuse)
+        scales = (
+            self.plain_scales() | choice.scales | gate_scales(changed, layers) | dict.fromkeys(rescalings, OUTPUT_SCALE)
+        )
         return Recipe(
             fp16_layers=part.fp16_layers,
             fp16_io=tuple(binding.name for binding in part.inputs + part.outputs if binding.precision == "fp16"),
@@ -217,7 +229,27 @@ class RangeSelector:
             scales={name_of(value): scales[name_of(value)] for value in stored},
             activation_shifts=dict(self._activation_shifts(stored, choice)) if "cle" in method else {},
             fuse_conv_add=self._fuse,
+            fp16_gates=False,
+            output_rescalings=rescalings,
         )
+
+    def noise(self, part: DlaGraph, method: CalibrationMethod) -> dict[str, float]:
+        """The loss that is predicted from rounding each tensor that this variant of the part stores."""
+        stored = stored_as_int8(part, fuse_conv_add=self._fuse)
+        if method in _PLAIN_METHODS:
+            scales, found = self.true_scales(method), self._sensitivity.noise
+            return {name: found[name].sum() * scales[name] ** 2 / 12 for name in map(name_of, stored) if name in found}
+        choice = self._choose(part, method)
+        for name, share in self._activation_shifts(stored, choice) if "cle" in method else ():
+            choice.noise[name] *= ((1 + share) / 2) ** 2
+        return {name: noise for name, noise in choice.noise.items() if name not in self._rescalings}
+
+    @functools.cached_property
+    def legal_restructurings(self) -> set[str]:
+        """The layers that can be restructured within DLA's limits."""
+        found, target = restructurable(self._part), Target(self._jetpack, PrecisionPolicy("int8"))
+        nodes = restructured(self._part, found).model.graph
+        return {name_of(node) for node in nodes if name_of(node) in found and verdict(node, target) == "yes"}
 
     def true_scales(self, method: CalibrationMethod) -> dict[str, float]:
         """The scales that suit the part as it is, with no factors."""
@@ -254,7 +286,7 @@ class RangeSelector:
         factor_risk = _SPARING_FACTOR_RISK if method == "sparing cle" else _FACTOR_RISK
         if factor_risk not in self._costs:
             self._costs[factor_risk] = {
-                name_of(value): RangeCosts(value, stats, self._sensitivity[name_of(value)], factor_risk)
+                name_of(value): RangeCosts(value, stats, self._sensitivity, factor_risk)
                 for value in needs_scale(self._part.model.graph)
                 if (stats := self._stats[name_of(value)]).peaks.any()
             }
@@ -266,37 +298,6 @@ class RangeSelector:
             depth = np.max(self._stats[name].depths * from_levels(choice.factor_levels.get(name, 0)))
             if (share := float(2 * depth / (MAX_CODE * choice.scales[name]))) < _WORTH_SHIFTING:
                 yield name, share
-
-    def _worth_restructuring(self, part: DlaGraph, before: RangeChoice, method: CalibrationMethod) -> list[str]:
-        candidates = dict(self._restructurable(part))
-        if not candidates:
-            return []
-        changed = restructured(part, candidates)
-        after = self._choose(changed, method)
-        for name, share in self._activation_shifts(stored_as_int8(changed), after):
-            after.noise[name] *= ((1 + share) / 2) ** 2
-        enough = min(_WORTH_RESTRUCTURING * sum(after.noise.values()), _ALWAYS_WORTH_RESTRUCTURING)
-        worthy = []
-        for layer, names in candidates.items():
-            was, would_be = (sum(choice.noise.get(name, 0) for name in names) for choice in (before, after))
-            ratio = LEAST_NOISE_RATIO_TO_RESTRUCTURE[part.model.graph.node(layer).op_type]
-            if was > max(would_be + enough, would_be * ratio):
-                worthy.append(layer)
-        return worthy
-
-    def _restructurable(self, part: DlaGraph) -> Iterator[tuple[str, Sequence[str]]]:
-        """Each layer that could be restructured within DLA's limits, and the tensors that would profit."""
-        found = {
-            name_of(node): [name_of(value) for value in values]
-            for node in part.model.graph
-            if (values := untied_tensors(node)) and int8_policy(part).of(node) == "int8"
-            # A SiLU would run in FP16, which it cannot at an INT8 input or output.
-            if node.op_type != "Sigmoid" or not any(v.is_graph_input() or v.is_graph_output() for v in values)
-        }
-        target = Target(self._jetpack, PrecisionPolicy("int8"))
-        for node in restructured(part, found).model.graph:
-            if name_of(node) in found and verdict(node, target) == "yes":
-                yield name_of(node), found[name_of(node)]
 
 
 def _not_by_accident(scale: float) -> float:

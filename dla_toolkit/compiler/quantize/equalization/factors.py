@@ -20,6 +20,8 @@ from dla_toolkit.types import Array
 
 STEPS_PER_OCTAVE = 8
 """Ranges and factors are whole powers of the eighth root of two. Their exponents are called levels."""
+RESCALED = "/rescaled"
+"""Ends the name of a tensor that is stored multiplied by factors, so that no scale for it is taken for the original."""
 FIXED = 0
 """The class of the channels that must keep their true values."""
 

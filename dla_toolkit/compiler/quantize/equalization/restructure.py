@@ -9,35 +9,56 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.query import attribute, dims, name_of, operand, window
-from dla_toolkit.compiler.numerics.int8_model import fused_activation, silu_input
+from dla_toolkit.compiler.numerics.int8_model import fused_activation, int8_policy, silu_input
+from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.quantize.equalization.factors import scale_layer
 
+_GROUP_SIZES = range(32, 1, -1)
+_GATE_REACH = 6.0  # Beyond it, a Sigmoid rounds to its first code or its last.
 
-def untied_tensors(node: ir.Node) -> list[ir.Value]:
-    """The tensors whose ranges would be less constrained if the layer were changed. None, for most layers."""
+
+def restructurable(part: DlaGraph) -> dict[str, list[str]]:
+    """The layers that can be restructured, each with the tensors whose ranges would be less constrained."""
+    layers = (node for node in part.model.graph if int8_policy(part).of(node) == "int8")
+    return {name_of(node): list(map(name_of, values)) for node in layers if (values := _untied_tensors(node))}
+
+
+def _untied_tensors(node: ir.Node) -> list[ir.Value]:
     result = node.outputs[0]
     if node.op_type == "AveragePool":
         counts_all = attribute(node, "count_include_pad") or not any(window(node).pads)
         return [result] if counts_all and not attribute(node, "ceil_mode") else []
     source = silu_input(result)
     product = result.consumers()[0].outputs[0] if source else None
-    return [source, product] if source and product and not fused_activation(product) else []
+    if not source or not product or fused_activation(product):
+        return []
+    return [] if source.is_graph_input() or source.is_graph_output() or product.is_graph_output() else [source, product]
 
 
-def restructured(part: DlaGraph, layers: Collection[str]) -> DlaGraph:
+def restructured(part: DlaGraph, layers: Collection[str], *, fp16_gates: bool = False) -> DlaGraph:
     """A copy in which the named average pools and Sigmoids are changed. Activations and layers keep their names."""
     if not layers:
         return part
     model, fp16_layers = part.model.clone(), list(part.fp16_layers)
     editor = Editor(model)
-    for node in [node for node in model.graph if name_of(node) in layers and untied_tensors(node)]:
+    for node in [node for node in model.graph if name_of(node) in layers and _untied_tensors(node)]:
         editor.place = node
         if node.op_type == "AveragePool":
             _pool_as_convolution(editor, node)
-        else:
-            fp16_layers += map(name_of, (_scale_before_sigmoid(editor, node), *node.outputs[0].consumers()))
+            continue
+        (product,) = node.outputs[0].consumers()
+        in_fp16 = fp16_gates or name_of(product) in part.fp16_layers
+        added = _scale_before_sigmoid(editor, node, in_fp16=in_fp16)
+        fp16_layers += map(name_of, (added, product) if in_fp16 else ())
     return dataclasses.replace(part, model=model, fp16_layers=tuple(dict.fromkeys(fp16_layers)))
+
+
+def gate_scales(part: DlaGraph, layers: Collection[str]) -> dict[str, float]:
+    """Of the tensors that the restructured `part` stores around its named Sigmoids, which need no data."""
+    gates = [node for node in part.model.graph if name_of(node) in layers and node.op_type == "Sigmoid"]
+    ranges = ((value, reach) for node in gates for value, reach in ((operand(node), _GATE_REACH), (node.outputs[0], 1)))
+    return {name_of(value): reach / MAX_CODE for value, reach in ranges}
 
 
 def _pool_as_convolution(editor: Editor, pool: ir.Node) -> None:
@@ -51,11 +72,18 @@ def _pool_as_convolution(editor: Editor, pool: ir.Node) -> None:
     editor.swap_names(convolution.outputs[0], pool.outputs[0])
 
 
-def _scale_before_sigmoid(editor: Editor, sigmoid: ir.Node) -> ir.Node:
-    """SiLU's Sigmoid needs true values. With a scale layer to restore them, the channels can be equalized.
+def _scale_before_sigmoid(editor: Editor, sigmoid: ir.Node, *, in_fp16: bool) -> ir.Node:
+    """SiLU's Sigmoid needs true values. With a layer to restore them, the channels can be equalized.
 
-    That is no longer the SiLU that DLA is known to keep unrounded, so this layer and the Mul run in FP16.
+    That is no longer the SiLU that DLA is known to keep unrounded, so the Sigmoid is stored, as any gate is. In INT8
+    the layer is a diagonal convolution, which takes the Sigmoid in, and in groups is faster than a depthwise one.
     """
-    layer = scale_layer(editor, operand(sigmoid))
+    source, channels = operand(sigmoid), dims(sigmoid.inputs[0])[1]
+    size = next((size for size in _GROUP_SIZES if channels % size == 0), None)
+    if in_fp16 or size is None:
+        layer = scale_layer(editor, source)
+    else:
+        weights = np.tile(np.eye(size, dtype=np.float32), (channels // size, 1))[..., None, None]
+        layer = editor.add_node("Conv", [source, weights], {"group": channels // size, "kernel_shape": (1, 1)})
     sigmoid.replace_input_with(0, layer.outputs[0])
     return layer

@@ -83,6 +83,17 @@ class Fp16Constraints:
             return None
         return frozenset([Fp16Item(index, binding.name, is_io=True)] if binding else []).union(*filter(None, layers))
 
+    def everything(self) -> Fp16Set:
+        """Every layer, input and output that can be FP16."""
+        parts = list(enumerate(self.plan.dla_graphs))
+        layers = (self.for_layer(index, node) for index, part in parts for node in part.model.graph)
+        edges = (
+            self.for_tensor(index, v)
+            for index, part in parts
+            for v in (*part.model.graph.inputs, *part.model.graph.outputs)
+        )
+        return frozenset[Fp16Item]().union(*filter(None, (*layers, *edges)))
+
     def asked(self) -> Fp16Set:
         """What `layer_precision` and the formats require."""
         self._check_patterns()

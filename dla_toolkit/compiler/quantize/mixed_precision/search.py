@@ -1,7 +1,7 @@
 """The mixed-precision search: keeps layers in FP16 until the build reaches `min_sqnr` or `min_metric`.
 
 It follows Pandey et al., 2023, "A Practical Mixed Precision Algorithm for Post-Training Quantization": rank by the SQNR
-of one rounding at a time, then bisect that list. Ours ranks by noise for cost, and then drops what it can do without.
+of one rounding at a time, then bisect that list. Ours ranks by noise for time, and then drops what it can do without.
 """
 
 import bisect
@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from dla_toolkit._util.options import option
 from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.ir.query import name_of, total_macs
 from dla_toolkit.compiler.numerics.int8_model import tensors
@@ -19,12 +20,14 @@ from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES, Evaluator, ablate_layers, score
 from dla_toolkit.compiler.quantize.mixed_precision.constraints import Fp16Constraints, Fp16Item, Fp16Set
+from dla_toolkit.compiler.quantize.mixed_precision.upgrades import estimated_ms
 from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate, original_name
 from dla_toolkit.errors import DoesNotFitError
 from dla_toolkit.types import Feeds
 
 log = logging.getLogger(__name__)
 
+_LEAST_MS = 1e-5
 _TRIALS = (12, 60)
 _MACS_FOR_ALL_TRIALS = 2e10  # For each sample. Small models can afford a closer search.
 
@@ -62,13 +65,15 @@ class MixedPrecisionSearch:
         self._outcome = ""
         self._last_good: tuple[Fp16Set, QuantizedCandidate] | None = None
 
-    def meet(self, first: QuantizedCandidate, fp16: Fp16Set, samples: Sequence[Feeds]) -> QuantizedCandidate:
+    def meet(
+        self, first: QuantizedCandidate, fp16: Fp16Set, samples: Sequence[Feeds]
+    ) -> tuple[Fp16Set, QuantizedCandidate]:
         if self._is_enough(first):
-            return first
+            return fp16, first
         log.info("In INT8 %s. Looking for the layers to keep in FP16.", self._outcome)
         parts = self._constraints.plan.dla_graphs
         costs = {
-            Fp16Item(index, name_of(node)): cost.layer(node, "fp16")
+            Fp16Item(index, name_of(node)): max(cost.layers([node], "fp16") - cost.layers([node], "int8"), _LEAST_MS)
             for index, part in enumerate(parts)
             for node in part.model.graph
         }
@@ -81,9 +86,15 @@ class MixedPrecisionSearch:
                 f"Even with every layer in FP16 that can be, {self._outcome}. Ask for less, or let INT8 inputs and "
                 "outputs become FP16."
             )
-        if self._last_good and self._last_good[0] == fp16 | found:
-            return self._last_good[1]
-        return self._quantize_with(fp16 | found)
+        is_built = self._last_good and self._last_good[0] == fp16 | found
+        result = self._last_good[1] if self._last_good and is_built else self._quantize_with(fp16 | found)
+        options = self._constraints.options
+        if options.max_ms and (ms := estimated_ms(result.rescaled, options)) > options.max_ms:
+            raise DoesNotFitError(
+                f"The FP16 layers that reach your target take an estimated {ms:.3g} ms, more than "
+                f"{option('max_ms', options.max_ms)} allows. Ask for less."
+            )
+        return fp16 | found, result
 
     def _choices(self, candidate: QuantizedCandidate, samples: Sequence[Feeds]) -> list[tuple[Fp16Set, float]]:
         parts = list(enumerate(zip(self._constraints.plan.dla_graphs, candidate.rescaled.dla_graphs, strict=True)))
@@ -118,12 +129,16 @@ class MixedPrecisionSearch:
         return is_reached
 
 
-def by_value(choices: Sequence[tuple[Fp16Set, float]], costs: Mapping[Fp16Item, int], start: Fp16Set) -> list[Fp16Set]:
-    """Orders choices, each a set that removes one rounding and its noise, by noise removed for cost added."""
+def by_value(
+    choices: Sequence[tuple[Fp16Set, float]], costs: Mapping[Fp16Item, float], start: Fp16Set
+) -> list[Fp16Set]:
+    """Orders choices, each a set that removes one rounding and its noise, by noise removed for milliseconds added."""
     order, have = [], start
     while left := [(fp16 - have, noise) for fp16, noise in choices if not fp16 <= have]:
         removed = {fp16: sum(noise for others, noise in left if others <= fp16) for fp16, _ in left}
-        values = {fp16: noise / (1 + sum(costs.get(item, 0) for item in fp16)) for fp16, noise in removed.items()}
+        values = {
+            fp16: noise / (_LEAST_MS + sum(costs.get(item, 0) for item in fp16)) for fp16, noise in removed.items()
+        }
         best = max(values, key=values.__getitem__)
         order.append(next(fp16 for fp16, _ in choices if fp16 - have == best))
         have |= best

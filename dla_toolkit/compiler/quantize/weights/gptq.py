@@ -15,18 +15,25 @@ from dla_toolkit.types import Array
 _MOST_INPUTS_AT_ONCE = 1200  # Time grows with the square of this. What one piece leaves, the next takes up.
 _BLOCK = 64
 _DAMPING = 0.01  # Of the inputs' mean power.
-_DAMPING_FOR_FEW_POSITIONS = 0.1
+_DAMPING_FOR_FEW_POSITIONS, _DAMPING_FOR_A_FIT = 0.1, 1.0
 
 
-def gptq_weights(weights: Array, patches: Array, residual: Array, input_scale: float) -> Weights:
-    """`patches` is groups x inputs x positions, and `residual` groups x outputs x positions, less their means."""
-    groups, inputs, positions = patches.shape
+def gptq_weights(
+    weights: Array, patches: Array, residual: Array, input_scale: float, positions: float = 0, *, is_fit: bool = False
+) -> Weights:
+    """`patches` is groups x inputs x positions, and `residual` groups x outputs x positions, less their means.
+
+    Where the columns are weighted, `positions` is how many even ones they are worth, and their weights add up to.
+    """
+    (groups, inputs, _), positions = patches.shape, positions or patches.shape[2]
     scales = weight_scales(weights, 0)
     unit = scales.reshape(groups, -1, 1)
     exact = weights.reshape(groups, -1, inputs) / unit
     lowest, highest = _allowed_codes(exact)
     powers = np.einsum("gip,gip->gi", patches, patches)
-    damping = powers.mean(axis=1) * (_DAMPING + _DAMPING_FOR_FEW_POSITIONS * inputs / positions)
+    damping = powers.mean(axis=1) * (
+        _DAMPING + (_DAMPING_FOR_A_FIT if is_fit else _DAMPING_FOR_FEW_POSITIONS) * inputs / positions
+    )
     damping = damping + positions * input_scale**2 / 12  # The inputs' own rounding noise.
     codes, residual = np.empty_like(exact), residual / unit
     ends = np.linspace(0, inputs, -(-inputs // _MOST_INPUTS_AT_ONCE) + 1).astype(int)

@@ -2,7 +2,8 @@
 
 Bias correction follows Nagel et al., 2019 (see equalization/factors.py), with means from data. Layer-wise
 reconstruction aims at the float model's results, as in Nagel et al., 2020, "Up or Down? Adaptive Rounding for
-Post-Training Quantization"; ours solves least squares before the activation, where they descend a gradient after it.
+Post-Training Quantization"; ours solves least squares before the activation, on the errors that it lets through, where
+they descend a gradient after it. Positions are drawn by their importance to the task.
 """
 
 import functools
@@ -17,7 +18,7 @@ from dla_toolkit._util.progress import track
 from dla_toolkit.compiler.execute.plan import Key, Step, map_samples, steps_of
 from dla_toolkit.compiler.execute.session import LoadedStep, node_session
 from dla_toolkit.compiler.ir.ops import CONVOLUTIONS
-from dla_toolkit.compiler.ir.query import attribute, constant, dims, operand, optional_input, window
+from dla_toolkit.compiler.ir.query import attribute, constant, dims, name_of, operand, optional_input, window
 from dla_toolkit.compiler.numerics.int8_model import int8_policy, result_of
 from dla_toolkit.compiler.numerics.qdq_insert import Weights, nearest_weights, output_axis, round_tensor
 from dla_toolkit.compiler.plan import DlaGraph, Plan
@@ -29,10 +30,13 @@ from dla_toolkit.loadable.manifest import WeightMethod
 from dla_toolkit.types import Array, Feeds
 
 _POSITIONS_PER_INPUT = 16
-_LEAST_POSITIONS, _MOST_POSITIONS = 4096, 16384
+_LEAST_POSITIONS, _MOST_POSITIONS = 8192, 16384
 _MOST_PATCH_VALUES = 1 << 26
+_EVEN_SHARE = 0.25  # Of the fit, spread over all positions whatever their importance.
+_RARELY_PASSING = 0.01  # A channel that passes less than this share of its results keeps most of its bias.
+_GATE_STEEPNESS = 7.0
 _SPARSE_SHARE = 0.25
-_LEAST_MAP_TO_FIT = 28 * 28  # On smaller maps, what is learnt from a few dozen pictures does not carry over.
+_LEAST_MAP_TO_FIT = 7 * 7  # On smaller maps, what is learnt from a few dozen pictures does not carry over.
 
 
 class Rounded(NamedTuple):
@@ -81,9 +85,16 @@ def round_to_nearest(node: ir.Node) -> Rounded:
 
 
 def round_all(
-    plan: Plan, scales: Mapping[ir.Value, float], method: WeightMethod, samples: Sequence[Feeds]
+    plan: Plan,
+    scales: Mapping[ir.Value, float],
+    method: WeightMethod,
+    samples: Sequence[Feeds],
+    importance: Mapping[str, Sequence[Array]] = {},
 ) -> dict[ir.Node, Rounded]:
-    """Rounds every INT8 convolution. Unlike a PlanRunner it takes all samples through one step before the next."""
+    """Rounds every INT8 convolution. Unlike a PlanRunner it takes all samples through one step before the next.
+
+    `importance` has, by a layer's name, a map of its result's positions for each sample.
+    """
     wanted = {node for part in plan.dla_graphs for node in int8_convolutions(part)}
     if method == "nearest":
         return {node: round_to_nearest(node).bounded(node, scales) for node in wanted}
@@ -103,7 +114,7 @@ def round_all(
         if step.node and step.node in wanted:
             source = operand(step.node)
             targets = exact[step.outputs[0]] if step.node in fitted else None
-            layer = round_layer(step.node, actual[source], targets, scales[source])
+            layer = round_layer(step.node, actual[source], targets, scales[source], importance.get(name_of(step.node)))
             rounded[step.node] = layer.bounded(step.node, scales)
         if len(rounded) == len(wanted):
             break
@@ -128,7 +139,13 @@ def _forget(step: Step, last_reader: Mapping[Key, Step], tensors: dict[Key, list
             del tensors[key]
 
 
-def round_layer(node: ir.Node, inputs: Sequence[Array], targets: Sequence[Array] | None, input_scale: float) -> Rounded:
+def round_layer(
+    node: ir.Node,
+    inputs: Sequence[Array],
+    targets: Sequence[Array] | None,
+    input_scale: float,
+    importance: Sequence[Array] | None = None,
+) -> Rounded:
     """The weights and bias with which `inputs` give results nearest to `targets`, or else to the float layer's."""
     weights, nearest = np.asarray(constant(node.inputs[1])), round_to_nearest(node)
     bias = np.zeros(dims(node.outputs[0])[1], np.float32) if nearest.bias is None else nearest.bias
@@ -139,39 +156,63 @@ def round_layer(node: ir.Node, inputs: Sequence[Array], targets: Sequence[Array]
         return Rounded(nearest.weights, bias + channel_rows(run([np.mean(inputs, axis=0)])[0]).mean(axis=1))
     groups = attribute(node, "group")
     matrix = weights.reshape(groups, len(weights) // groups, -1)
-    places = _random_places(node, len(inputs))
+    places, shares = _random_places(node, len(inputs), importance)
     patches = _patches(node, inputs, places).reshape(groups, matrix.shape[2], -1)
     residual = np.zeros((*matrix.shape[:2], patches.shape[2]), np.float32)
+    mean_patch, effective = (patches @ shares)[..., None], 1 / float(shares @ shares)
+    roots, offset = np.sqrt(shares * np.float32(effective)), np.zeros((*matrix.shape[:2], 1), np.float32)
     if targets:
         wanted = np.hstack([channel_rows(target)[:, at] for target, at in zip(targets, places, strict=True)])
-        residual = (wanted - bias[:, None]).reshape(residual.shape) - matrix @ patches
-    mean_patch, mean_residual = patches.mean(axis=2, keepdims=True), residual.mean(axis=2, keepdims=True)
+        errors = wanted - bias[:, None] - (matrix @ patches).reshape(wanted.shape)
+        passing = _passing(node, np.maximum(wanted, wanted - errors)).reshape(residual.shape)
+        errors, seen = errors.reshape(residual.shape), (passing @ shares)[..., None] + _RARELY_PASSING
+        offset = ((errors * passing) @ shares)[..., None] / seen
+        if _map_size(node) >= _LEAST_MAP_TO_FIT:
+            residual = (errors - offset) * passing * (roots / np.sqrt(seen))
     patches -= mean_patch
-    residual = residual - mean_residual if _map_size(node) >= _LEAST_MAP_TO_FIT else np.zeros_like(residual)
-    result = gptq_weights(weights, patches, residual, input_scale)
-    return Rounded(result, bias + (mean_residual + (matrix - result.real.reshape(matrix.shape)) @ mean_patch).ravel())
+    result = gptq_weights(weights, patches * roots, residual, input_scale, effective, is_fit=bool(targets))
+    change = result.real.reshape(matrix.shape) - matrix
+    if targets:
+        offset -= (((change @ patches) * passing) @ shares)[..., None] / seen
+    return Rounded(result, bias + (offset - change @ mean_patch).ravel())
 
 
-def _random_places(node: ir.Node, samples: int) -> list[Array]:
-    """For each sample, some positions of the output."""
+def _passing(node: ir.Node, results: Array) -> Array:
+    """From 0 to 1, how much of an error in each of the layer's results its activation lets through."""
+    lows = relevant_interval(node.outputs[0])[0]
+    if not np.isfinite(lows).all() or any(reader.op_type == "Add" for reader in node.outputs[0].consumers()):
+        return np.ones_like(results)
+    if not lows.any():
+        return np.asarray(results > 0, np.float32)
+    return np.asarray(0.5 + 0.5 * np.tanh(results * (_GATE_STEEPNESS / np.maximum(-lows, 1e-12))), np.float32)
+
+
+def _random_places(node: ir.Node, samples: int, importance: Sequence[Array] | None) -> tuple[list[Array], Array]:
+    """For each sample, some positions of the output, drawn by importance; and each one's share in the fit."""
     batch, _, height, width = dims(node.outputs[0])
     inputs, available = math.prod(dims(node.inputs[1])[1:]), batch * height * width
     wanted = np.clip(_POSITIONS_PER_INPUT * inputs, _LEAST_POSITIONS, _MOST_POSITIONS)
     wanted = min(wanted, _MOST_PATCH_VALUES // (inputs * attribute(node, "group")))
-    random = np.random.default_rng(0)
-    return [np.sort(random.choice(available, min(available, -(-wanted // samples)), False)) for _ in range(samples)]
+    shares = np.full((samples, available), 1 / (samples * available))
+    if importance and (maps := np.array(importance[:samples], np.float64)).any():
+        shares = _EVEN_SHARE * shares + (1 - _EVEN_SHARE) * maps / maps.sum()
+    chances = np.minimum(shares * wanted, 1)
+    is_drawn = np.random.default_rng(0).random(shares.shape) < chances
+    drawn = (shares / chances)[is_drawn]
+    return list(map(np.flatnonzero, is_drawn)), np.asarray(drawn / drawn.sum(), np.float32)
 
 
 def _patches(node: ir.Node, inputs: Sequence[Array], places: Sequence[Array]) -> Array:
-    """What the kernel sees at each place: channels x taps x samples x places."""
+    """What the kernel sees at each place: channels x taps x places."""
     geometry = window(node)
     batch, _, height, width = dims(node.outputs[0])
-    patches = np.empty((inputs[0].shape[1], math.prod(geometry.kernel), len(inputs), len(places[0])), np.float32)
+    patches = np.empty((inputs[0].shape[1], math.prod(geometry.kernel), sum(map(len, places))), np.float32)
     padding = (0, 0), (0, 0), geometry.pads[0::2], geometry.pads[1::2]
     down, across = np.indices(geometry.kernel).reshape(2, -1, 1) * np.reshape(geometry.dilations, (2, 1, 1))
-    for index, (x, at) in enumerate(zip(inputs, places, strict=True)):
+    for x, at, end in zip(inputs, places, np.cumsum(list(map(len, places))), strict=True):
         item, row, column = np.unravel_index(at, (batch, height, width))
         x = np.pad(x, padding) if any(geometry.pads) else x
         taps = item, row * geometry.strides[0] + down, column * geometry.strides[1] + across
-        patches[:, :, index] = channel_rows(x).take(np.ravel_multi_index(taps, (batch, *x.shape[2:])), axis=1)
+        flat = np.ravel_multi_index(taps, (batch, *x.shape[2:]))
+        patches[..., end - len(at) : end] = channel_rows(x).take(flat, axis=1)
     return patches

@@ -1,0 +1,188 @@
+"""The repair: tries the calibration methods and the ways to round weights, and keeps what the objective likes best."""
+
+import bisect
+import functools
+import logging
+import math
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import numpy as np
+
+from dla_toolkit._util.progress import track
+from dla_toolkit.compiler import cost
+from dla_toolkit.compiler.execute.plan import PlanRunner
+from dla_toolkit.compiler.plan import Plan
+from dla_toolkit.compiler.quantize.calibration.observers import sample_capacity
+from dla_toolkit.compiler.quantize.calibration.range_search import RangeSelector
+from dla_toolkit.compiler.quantize.calibration.sample_split import SampleSplit
+from dla_toolkit.compiler.quantize.calibration.sensitivity import Sensitivity, sensitivities
+from dla_toolkit.compiler.quantize.equalization.outputs import host_only_outputs
+from dla_toolkit.compiler.quantize.mixed_precision.constraints import Fp16Constraints
+from dla_toolkit.compiler.quantize.mixed_precision.upgrades import Ladder, Upgrades, estimated_ms
+from dla_toolkit.compiler.quantize.objective.loss import Objective
+from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate
+from dla_toolkit.compiler.quantize.weights.confidence import FiringCells
+from dla_toolkit.compiler.quantize.weights.sequential import int8_convolutions, is_reconstructible
+from dla_toolkit.loadable.manifest import CalibrationMethod, MethodTrial, WeightMethod
+from dla_toolkit.measure import decibels
+from dla_toolkit.types import Array, Feeds
+
+log = logging.getLogger(__name__)
+
+_UPGRADED: tuple[CalibrationMethod, ...] = ("cle+restructuring", "sparing cle")
+_RECONSTRUCTION_MARGIN_DB = 1.0  # It learns the calibration data, which the held-out samples resemble.
+
+
+class Repair:
+    """The methods for one float plan, which start as the plainest. Its results are measured against `reference`."""
+
+    def __init__(
+        self,
+        constraints: Fp16Constraints,
+        reference: Plan,
+        selectors: Sequence[RangeSelector],
+        samples: SampleSplit,
+        method: CalibrationMethod,
+    ) -> None:
+        self._constraints, self._plan, self._reference = constraints, constraints.plan, reference
+        self._selectors, self._samples = selectors, samples
+        self._fitted = samples.fitted[: sample_capacity(self._plan)]
+        self.method, self._upgraded_method = method, method
+        self.weights: WeightMethod = "nearest"
+        self.trials: list[MethodTrial] = []
+        self._is_weighed = False
+        self._cells: FiringCells | None = None
+
+    def unrounded(self, upgrades: Upgrades, method: CalibrationMethod | None = None) -> QuantizedCandidate:
+        """With the weights still in float. Restructured layers need a method that equalizes."""
+        method = method or self.method_for(upgrades)
+        parts = enumerate(zip(self._plan.dla_graphs, self._selectors, strict=True))
+        recipes = [selector.recipe(*upgrades.of_part(part, index), method) for index, (part, selector) in parts]
+        return QuantizedCandidate.of(self._plan, recipes)
+
+    def method_for(self, upgrades: Upgrades) -> CalibrationMethod:
+        return self._upgraded_method if upgrades.restructured else self.method
+
+    def build(self, upgrades: Upgrades) -> QuantizedCandidate:
+        """The whole quantization, by the methods chosen so far."""
+        importance = self._importance if self.weights != "nearest" else {}
+        return self._finished(self.unrounded(upgrades).with_weights(self.weights, self._fitted, importance))
+
+    def ms(self, candidate: QuantizedCandidate) -> float:
+        return estimated_ms(candidate.rescaled, self._constraints.options)
+
+    def ladder(self) -> Ladder:
+        if not self._is_weighed:
+            self.weigh()
+        return Ladder(self._constraints, self._selectors, self._upgraded_method)
+
+    def weigh(self) -> None:
+        """Let the selectors choose by error, from the stats as they are now."""
+        for selector, found in zip(self._selectors, self._sensitivities, strict=True):
+            selector.weigh(found)
+        self._is_weighed = True
+
+    def choose_ranges(self, start: Upgrades, most_ms: float) -> Upgrades:
+        """Settle the calibration method, and return the upgrades within `most_ms` that go with it."""
+        self.weigh()
+        self._upgraded_method = _UPGRADED[0]
+        if self._constraints.options.min_sqnr is None:  # That is about every value, even one that a Sigmoid flattens.
+            outputs = {name: logits for name, logits in self._host_logits.items() if name not in self._objective.names}
+            for selector in self._selectors:
+                selector.consider_outputs(outputs, "cle")
+        bought, scores, tried = self._worth_their_time(start, most_ms), {}, []
+        for method in track([each for each in get_args(CalibrationMethod) if each != "imported"], "Choosing ranges"):
+            candidate = self.unrounded(bought if method in _UPGRADED else start, method)
+            if candidate.recipes not in tried and (
+                method not in _UPGRADED or self._is_within(candidate, most_ms, bought != start)
+            ):
+                tried.append(candidate.recipes)
+                scores[method] = self._trial(candidate, method, "float")
+        self.method = max(scores, key=scores.__getitem__)
+        if self.method in _UPGRADED:
+            self._upgraded_method = self.method
+        return bought if self.method in _UPGRADED else start
+
+    def _is_within(self, candidate: QuantizedCandidate, most_ms: float, is_upgraded: bool) -> bool:
+        return not is_upgraded or self.ms(candidate) <= most_ms
+
+    def _worth_their_time(self, start: Upgrades, most_ms: float) -> Upgrades:
+        ladder, bought = self.ladder(), [start]
+        plain_ms = ladder.ms(start)
+        for rung in ladder.rungs(start, most_ms, is_asked=False):
+            if not cost.is_worth_its_time(rung.removed_noise, rung.noise, rung.added_ms / plain_ms):
+                break
+            bought.append(rung.upgrades)
+        return self.last_within(bought, most_ms)
+
+    def last_within(self, rising: Sequence[Upgrades], most_ms: float) -> Upgrades:
+        """The ladder does not foresee the scale layers that some gates need, so its last rungs may be too slow."""
+
+        @functools.cache
+        def is_too_slow(index: int) -> bool:
+            return self.ms(self.unrounded(rising[index], self._upgraded_method)) > most_ms
+
+        if len(rising) == 1 or not is_too_slow(len(rising) - 1):
+            return rising[-1]
+        return rising[bisect.bisect_left(range(len(rising)), True, 1, key=is_too_slow) - 1]
+
+    def choose_weights(self, upgrades: Upgrades, *, may_fit: bool) -> QuantizedCandidate:
+        """Settle how weights are rounded. With `may_fit`, they may also make up for the activations' errors."""
+        unrounded = self.unrounded(upgrades)
+        methods: list[WeightMethod] = ["nearest", "gptq"]
+        layers = (node for part in unrounded.rescaled.dla_graphs for node in int8_convolutions(part))
+        if may_fit and any(map(is_reconstructible, layers)):
+            methods.append("reconstruction")
+        best_db, best = -math.inf, None
+        for method in methods:
+            candidate = unrounded.with_weights(method, self._fitted, self._importance)
+            score_db = self._trial(candidate, self.method, method)
+            if best is None or score_db > best_db + _RECONSTRUCTION_MARGIN_DB * (method == "reconstruction"):
+                best_db, best, self.weights = score_db, candidate, method
+        assert best is not None
+        if may_fit and self._objective.is_sparse:
+            self._cells = FiringCells(self._plan, self._host_logits, self._samples.fitted, self._importance)
+        return self._finished(best)
+
+    def score_db(self, candidate: QuantizedCandidate) -> float:
+        """The objective as an SQNR. Errors are averaged, not their squares, so that no one sample decides."""
+        results = map(PlanRunner(candidate.as_plan(), self._objective.names), self._samples.choosing)
+        return decibels(float(np.sqrt(self._objective.losses(self._expected, results)).mean() ** 2))
+
+    def _finished(self, candidate: QuantizedCandidate) -> QuantizedCandidate:
+        return candidate.without_confidence_shift(self._cells) if self._cells and self._cells.layers else candidate
+
+    def _trial(
+        self, candidate: QuantizedCandidate, ranges: CalibrationMethod, weights: WeightMethod | Literal["float"]
+    ) -> float:
+        score_db = self.score_db(candidate)
+        log.debug("Calibration %s, weights %s: %.1f dB.", ranges, weights, score_db)
+        sqnr_db = round(score_db, 2) if math.isfinite(score_db) else None
+        self.trials.append(MethodTrial(calibration=ranges, weights=weights, sqnr_db=sqnr_db))
+        return score_db
+
+    @functools.cached_property
+    def _objective(self) -> Objective:
+        return Objective(self._plan, self._samples.fitted)
+
+    @functools.cached_property
+    def _expected(self) -> list[Feeds]:
+        names = self._objective.names
+        return [
+            {name: each[name] for name in names}
+            for each in map(PlanRunner(self._reference, names), self._samples.choosing)
+        ]
+
+    @functools.cached_property
+    def _sensitivities(self) -> list[Sensitivity]:
+        return sensitivities(self._plan, self._objective, self._samples.fitted)
+
+    @functools.cached_property
+    def _importance(self) -> dict[str, list[Array]]:
+        found = self._sensitivities if self._objective.is_sparse else []
+        return {name: maps for each in found for name, maps in each.places.items()}
+
+    @functools.cached_property
+    def _host_logits(self) -> dict[str, Array]:
+        return host_only_outputs(self._plan)
