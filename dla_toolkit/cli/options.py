@@ -107,6 +107,9 @@ image_option = click.option(
     type=click.Choice(["rgb", "bgr", "rgba", "bgra", "grey"]),
     help="Make submit take uint8 HWC frames.",
 )
+names_option = click.option(
+    "--names", metavar="FILE", help="The model's classes, one on each line, if it does not name them."
+)
 task_option = click.option(
     "--task",
     type=click.Choice(["detect", "segment", "pose", "obb", "classify", "semantic", "embed", "dense"]),

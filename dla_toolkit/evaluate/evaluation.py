@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from dla_toolkit._util import files
 from dla_toolkit._util.options import option
 from dla_toolkit._util.progress import track
-from dla_toolkit._util.text import plural, shape_text
+from dla_toolkit._util.text import shape_text
 from dla_toolkit._util.values import check_choice, checked
 from dla_toolkit.data import images
 from dla_toolkit.data.samples import folder_files, read_samples
@@ -28,7 +28,7 @@ from dla_toolkit.runtime.options import BY_NAME, ContextOptions
 from dla_toolkit.runtime.run_files import as_tuple, interface_of
 from dla_toolkit.tasks.labels import Labels, read_labels
 from dla_toolkit.tasks.labels.data_yaml import DataYaml, is_yaml
-from dla_toolkit.tasks.labels.pairing import read_names
+from dla_toolkit.tasks.labels.names import given_names, renamed
 from dla_toolkit.tasks.metrics import DetectionTally, TaskTally, tally_for
 from dla_toolkit.tasks.metrics.detection import UsersDecoder
 from dla_toolkit.tasks.plain import picture_size
@@ -93,7 +93,7 @@ def evaluate_loadable(
         raise InputError(f"decode is a function of the model's outputs; got {decode!r:.80}.", option="decode")
     rule = SelectionRule(confidence=checked("confidence", confidence, _Fraction), iou=checked("iou", iou, _Fraction))
     max_drop = checked("max_drop", max_drop, _Drop | None)
-    question = Question(model, data, labels, task, _class_names(names), rule, decode, max_drop, html)
+    question = Question(model, data, labels, task, given_names(names), rule, decode, max_drop, html)
     opened = Loadable.open(loadable)
     if remote is not None:
         from dla_toolkit.evaluate.remote import evaluate_on
@@ -198,13 +198,6 @@ def _labelled_files(data: Any, task: TaskSpec | None) -> list[Path]:
     return paths
 
 
-def _class_names(names: files.StrPath | Sequence[str] | None) -> tuple[str, ...]:
-    if not files.is_path(names):
-        return tuple(checked("names", names or (), tuple[str, ...]))
-    named = DataYaml.read(Path(names)).names if is_yaml(names) else read_names(Path(names))
-    return tuple(named[number] for number in sorted(named))
-
-
 def _task_of(model: Any, interface: Interface, question: Question) -> TaskSpec | None:
     """The loadable's own, unless it has none, as those of older releases and of trtexec, or another is asked for."""
     task, size = interface.task, picture_size(interface)
@@ -218,11 +211,4 @@ def _task_of(model: Any, interface: Interface, question: Question) -> TaskSpec |
         from dla_toolkit.compiler.heads.recognition import recognize
 
         task = recognize(load_model(model, options_for(interface)), question.task)
-    if not (question.names and task):
-        return task
-    if task.classes not in (0, len(question.names)):
-        message = (
-            f"{option('names')} gives {plural(len(question.names), 'name')}, but the model has {task.classes} classes."
-        )
-        raise InputError(message, option="names")
-    return msgspec.structs.replace(task, names=question.names)
+    return task and renamed(task, question.names)

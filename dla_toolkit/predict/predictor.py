@@ -22,11 +22,12 @@ from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import Preprocess
-from dla_toolkit.loadable.task import DETECTORS, SelectionRule, TaskKind, TaskSpec
+from dla_toolkit.loadable.task import DETECTORS, SelectionRule, TaskKind, TaskSpec, stated_names
 from dla_toolkit.predict.packed import PackedHead, Passing, is_packed_at_end, without_tail
 from dla_toolkit.runtime.options import PoolOptions
 from dla_toolkit.runtime.pool import Pool
 from dla_toolkit.tasks.decoding import CellDecoder, TableDecoder, decode_plain, select, table_of
+from dla_toolkit.tasks.labels.names import given_names, renamed
 from dla_toolkit.tasks.plain import with_implied_preprocess
 from dla_toolkit.tasks.results import Detections, Prediction
 from dla_toolkit.types import Array
@@ -54,6 +55,7 @@ class Predictor:
         decode: Callable[[Any], Any] | None = None,
         max_detections: int = 300,
         task: TaskKind | None = None,
+        names: files.StrPath | Sequence[str] | None = None,
         **options: "Unpack[PoolOptions]",
     ) -> None:
         self._rule = SelectionRule(
@@ -71,8 +73,10 @@ class Predictor:
         )
         open_pool = functools.partial(Pool, cores=[cores] if isinstance(cores, int) else cores, **options)
         asked = None if task is None else checked("task", task, TaskKind)
-        self.task = self.interface.task if decode else self._task(asked, open_pool)
-        self.names = self.task.class_names if self.task else {}
+        found, given = self.interface.task if decode else self._task(asked, open_pool), given_names(names)
+        self.task = renamed(found, given) if found and not decode else found
+        numbered = self.task.class_names if self.task and not decode else {}
+        self.names = numbered or dict(enumerate(given or stated_names(self.interface.metadata)))
         shortened = without_tail(self.loadable, self.task) if self.task and not decode else None
         with ExitStack() as unless_ready:
             self._pool = unless_ready.enter_context(open_pool(shortened or self.loadable))
@@ -115,9 +119,7 @@ class Predictor:
                 task = find_task(self.loadable, asked, pool.contexts[0].trace(self._filled([Frame(picture, "rgb")])))
         if not task:
             shape = shape_text(self.interface.outputs[0].shape)
-            what = (
-                f"a YOLO head for {asked}" if asked in DETECTORS else f"for {asked}" if asked else "a head that we know"
-            )
+            what = f"{'a YOLO head ' * (asked in DETECTORS)}for {asked}" if asked else "a head that we know"
             cure = "Give" if asked else f"Say what it is for with {option('task')}, or give"
             raise InputError(
                 f"The first output of the loadable {self.loadable.name} is {shape}, which is not {what}. {cure} "
@@ -195,12 +197,15 @@ class Predictor:
             return [self._cells.from_tensors(named, i, _of(prototypes, i)) for i in images]
         if self._table:
             return [self._table.from_rows(table_of(task, named)[i], _of(prototypes, i)) for i in images]
-        return decode_plain(task, named[task.outputs[0]])
+        output = named[task.outputs[0]]
+        return decode_plain(task, output, self.names) if output.shape[:1] == (self._batch,) else [output] * count
 
     def _users(self, arrays: list[Array]) -> Any:
         assert self._decode is not None
         found = self._decode(arrays[0] if len(arrays) == 1 else tuple(arrays))
-        return select(found.checked(), self._rule) if isinstance(found, Detections) else found
+        if not isinstance(found, Detections):
+            return found
+        return select(dataclasses.replace(found, names=found.names or self.names).checked(), self._rule)
 
 
 def _taking_frames(loadable: Loadable) -> tuple[Loadable, Interface, Preprocess]:

@@ -45,19 +45,19 @@ def decode(
     """A result for each picture of the batch: Detections, a Classification or a Segmentation, or else its array."""
     output = np.asarray(outputs[task.outputs[0]])
     if not task.is_detector:
-        return decode_plain(task, output)
+        return decode_plain(task, output, task.class_names)
     table = table_of(task, outputs)
     prototypes = outputs[task.outputs[1]] if task.kind == "segment" else [None] * len(table)
     decoder = TableDecoder(task, SelectionRule(confidence=confidence, iou=iou, limit=limit, multi_label=multi_label))
     return [decoder.from_rows(*each) for each in zip(table, prototypes, strict=True)]
 
 
-def decode_plain(task: TaskSpec, output: Array) -> list[Any]:
+def decode_plain(task: TaskSpec, output: Array, names: Mapping[int, str]) -> list[Any]:
     """The same for a task that is no detector's, from its one output."""
     if task.kind == "classify":
-        rows = output.reshape(-1, output.size // len(output) if output.ndim > 1 else output.size).astype(np.float32)
-        return [Classification(_probabilities(task, row), task.class_names, row) for row in rows]
-    return [_segmentation(task, each) for each in output] if task.kind == "semantic" else list(output)
+        rows = output.reshape(len(output), -1).astype(np.float32)
+        return [Classification(_probabilities(task, row), names, row) for row in rows]
+    return [_segmentation(task, each, names) for each in output] if task.kind == "semantic" else list(output)
 
 
 def select(found: Detections, rule: SelectionRule) -> Detections:
@@ -187,10 +187,10 @@ def _against_background(task: TaskSpec, scores: Array) -> Array:
     return np.concatenate([np.zeros_like(scores) if task.scores == "logits" else 1 - scores, scores])
 
 
-def _segmentation(task: TaskSpec, output: Array) -> Segmentation:
+def _segmentation(task: TaskSpec, output: Array, names: Mapping[int, str]) -> Segmentation:
     if task.scores == "labels":
         scores = output if output.ndim == 2 else output[..., 0] if task.channels_last else output[0]
     else:
         planes = output[None] if output.ndim == 2 else np.moveaxis(output, -1, 0) if task.channels_last else output
         scores = _against_background(task, np.asarray(planes, np.float32))
-    return Segmentation(scores, MapView(task.input_size), task.class_names, task.scores == "logits")
+    return Segmentation(scores, MapView(task.input_size), names, task.scores == "logits")

@@ -126,11 +126,25 @@ def test_a_bad_frame_fails_in_its_turn(built):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"confidence": 25}, {"iou": np.nan}, {"decode": "yolo"}, {"task": "pose"}, {"cores": 7}]
+    "bad", [{"confidence": 25}, {"iou": np.nan}, {"decode": "yolo"}, {"task": "pose"}, {"cores": 7}, {"names": ["a"]}]
 )
 def test_bad_options_are_refused(built, bad):
     with pytest.raises(InputError):
         Predictor(built("v8"), **bad)
+
+
+def test_classes_take_the_users_names(built, tmp_path):
+    (tmp_path / "names.txt").write_text("ant\r\nbee\r\ncow\r\n", "utf-8-sig")
+    with Predictor(built("v5"), names=tmp_path / "names.txt") as predict:
+        found = predict(PICTURE)
+    assert found.class_name == [("ant", "bee", "cow")[number] for number in found.class_id] != []
+
+
+def test_a_plain_tensor_with_no_batch_axis_comes_whole(tmp_path):
+    net = Tiny()
+    model = net.save(tmp_path / "m.onnx", net.Squeeze(net.conv(net.input(1, 3, 8, 8), 5), [0]))
+    with Predictor(build_loadable(model, preprocess="yolo", task="dense")) as predict:
+        assert predict(PICTURE).shape == (5, 8, 8)
 
 
 def test_a_classifier_gives_probabilities(tmp_path):

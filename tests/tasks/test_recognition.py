@@ -47,6 +47,12 @@ def test_a_split_detector_is_cut_at_its_head(tmp_path, head):
     assert {binding.name for binding in body.outputs} == set(plan.interface.task.head.tensors)
 
 
+@pytest.mark.parametrize("preset", ["yolo", "yolox"])
+def test_yolox_is_told_of_its_own_preprocessing(tmp_path, caplog, preset):
+    interface_of(yolos.yolox(tmp_path / "m.onnx", decoded=False), preprocess=preset)
+    assert ("preprocess='yolox'" in caplog.text) == (preset == "yolo")
+
+
 def test_anchors_come_from_the_graph(tmp_path):
     levels = interface_of(yolos.yolov5(tmp_path / "m.onnx")).task.head.levels
     assert [(level.stride, level.anchor) for level in levels] == [
@@ -98,6 +104,7 @@ def _enlarged(net, x, channels):
         (lambda net, x: net.ArgMax(_enlarged(net, x, 5), axis=1, keepdims=0), ("semantic", 5, "labels")),
         (lambda net, x: net.Softmax(net.Transpose(x, perm=[0, 2, 3, 1]), axis=3), ("semantic", 8, "probabilities")),
         (lambda net, x: _enlarged(net, x, 3), None),
+        (lambda net, x: net.Reshape(net.Softmax(net.Reshape(x, [1, 8, -1]), axis=2), [1, 8, 12, 16]), None),
         (lambda net, x: net.Sigmoid(net.conv(x, 1)), None),
     ],
 )

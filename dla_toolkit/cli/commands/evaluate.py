@@ -10,6 +10,7 @@ from dla_toolkit.cli.command import Command, print_next
 from dla_toolkit.cli.options import (
     core_option,
     device_options,
+    names_option,
     preprocess_options,
     remote_option,
     take_preprocess,
@@ -28,7 +29,7 @@ _WIDTH = 100
     "--data", required=True, metavar="PATH", help="Pictures or arrays that calibration did not see, or a data.yaml."
 )
 @click.option("--labels", metavar="PATH", help="A YOLO folder, COCO JSON, class folders, or a folder of masks.")
-@click.option("--names", metavar="FILE", help="The model's classes, one on each line, if it does not name them.")
+@names_option
 @task_option
 @click.option("--confidence", type=float, default=0.25, help="A detector's working threshold. [default: 0.25]")
 @click.option("--iou", type=float, default=0.7, help="NMS removes boxes that overlap by more. [default: 0.7]")

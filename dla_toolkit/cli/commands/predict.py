@@ -7,7 +7,7 @@ import click
 
 from dla_toolkit._util.text import device_text, plural
 from dla_toolkit.cli.command import Command, print_next
-from dla_toolkit.cli.options import device_options, task_option
+from dla_toolkit.cli.options import device_options, names_option, task_option
 from dla_toolkit.cli.output import output_options, print_result
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ _CLASSES_SHOWN = 8
 @click.option("--iou", type=float, default=0.7, help="NMS removes boxes that overlap by more. [default: 0.7]")
 @click.option("--max-detections", type=int, default=300, metavar="N", help="For each picture. [default: 300]")
 @task_option
+@names_option
 @click.option("--core", "cores", type=int, metavar="N", help="Use only this DLA core. [default: all]")
 @device_options
 @output_options

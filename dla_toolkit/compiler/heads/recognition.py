@@ -1,6 +1,7 @@
 """A model's task: what `--task` says, else its metadata, else the last layers of its graph."""
 
 import logging
+import math
 from typing import Literal
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ from dla_toolkit.compiler.heads.detectors import find_detector
 from dla_toolkit.compiler.ir.ops import GLOBAL_POOLS, MATRIX_PRODUCTS, PACKING, UNIT_RANGE
 from dla_toolkit.compiler.ir.query import activations, axis_of, dims, made_by, name_of, static_shape
 from dla_toolkit.errors import InputError
-from dla_toolkit.loadable.task import DETECTORS, TaskKind, TaskSpec
+from dla_toolkit.loadable.task import DETECTORS, Curve, TaskKind, TaskSpec
 from dla_toolkit.tasks.plain import IMAGENET_CLASSES, picture_size, plain_task, stated_kind, with_names
 from dla_toolkit.tasks.probing import UnlikeHeadError
 from dla_toolkit.tasks.stated import stated_detector
@@ -29,6 +30,10 @@ def recognize(loaded: Loaded, asked: TaskKind | None = None) -> TaskSpec | None:
         if asked not in (None, task.kind):
             message = f"The model's head is for {task.kind}, not {asked}. Drop {option('task', asked)}."
             raise InputError(message, option="task")
+        is_yolox = task.head and task.head.sizes == Curve(function="exp")
+        if is_yolox and interface.preprocess and not interface.preprocess.keeps_levels:
+            advice = option("preprocess", "yolox")
+            log.warning("This is YOLOX's head. Its released models take BGR from 0 to 255, which is %s.", advice)
         return with_names(task, interface.metadata)
     if asked in DETECTORS:
         raise InputError(
@@ -75,13 +80,12 @@ def _kind_of(output: ir.Value, graph: ir.Graph) -> TaskKind | None:
     if sides < 2 or len(shape) not in (3, 4):
         return None
     scores = _behind(last, *PACKING, "Resize")
-    if made_by(scores, "ArgMax", "Softmax", "LogSoftmax"):
-        source = _behind(scores, *PACKING, "Resize", "ArgMax", "Softmax", "LogSoftmax")
-        return (
-            "semantic"
-            if len(static_shape(source) or ()) == 4 and (len(shape) == 4 or made_by(scores, "ArgMax"))
-            else None
-        )
+    if choice := made_by(scores, "ArgMax", "Softmax", "LogSoftmax"):
+        # It must choose among a map's channels, and not among its pixels, as for a heat map.
+        options = static_shape(choice.inputs[0])
+        pixels = math.prod(options) // options[axis_of(choice)] if options else 0
+        is_map = len(shape) == 4 or choice.op_type == "ArgMax"
+        return "semantic" if is_map and options and options[axis_of(choice)] < pixels else None
     # Enlarged scores. Depth has one channel, and a restored picture has three.
     terms = total.inputs if (total := made_by(scores, "Add")) else [scores]
     is_enlarged = made_by(last, "Resize") and all(made_by(term, "Conv") for term in terms) and len(shape) == 4
