@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import msgspec
+import numpy as np
 from typing_extensions import Unpack
 
 from dla_toolkit._util import files
@@ -116,7 +117,8 @@ class Scorer:
         model = exported_for(question.model, loadable)
         self._name, self._question, self.interface = files.shown_path(loadable.name), question, interface
         self._float_model = open_original(model, options_for(interface))
-        self._task = task = _task_of(model, interface, question)
+        task = _task_of(model, interface, question)
+        self._task = task = task and msgspec.structs.replace(task, numbered_rows=min(task.numbered_rows, 1))
         self._labels: Labels | None = None
         self.data = question.data
         if question.labels is not None:
@@ -143,10 +145,10 @@ class Scorer:
                     "loadable. Give the model that it was built from.",
                     option="model",
                 )
-        for name, inputs, *pair in self._split(names, feeds, of_float, by_name):
+        for name, inputs, first, second in self._split(names, feeds, of_float, by_name):
             labels, placements = self._label(name) if self._labels else (None, None)
-            (change,) = self._tally.add(*(self._tally.read(each, placements) for each in pair), labels)  # type: ignore[call-arg]
-            self._gallery.offer(change, name, inputs, *pair)
+            results = self._tally.read(first, placements), self._tally.read(second, placements)
+            self._gallery.offer(max(self._tally.add(*results, labels)), name, inputs, first, second)
 
     def finish(self, ran_on: RanOn) -> Evaluation:
         question = self._question
@@ -156,16 +158,19 @@ class Scorer:
             files.write_file(question.html, self._gallery.page(self._name, result).encode(), PAGE)
         return result
 
-    def _split(self, names: list[str], *batches: Feeds) -> Iterator[tuple[str, Feeds, Feeds, Feeds]]:
+    def _split(
+        self, names: list[str], feeds: Feeds, of_float: Feeds, of_loadable: Feeds
+    ) -> Iterator[tuple[str, Feeds, Feeds, Feeds]]:
         """Sample by sample, without the last batch's filling. Outputs with no batch axis stay together."""
-        feeds, of_float, of_loadable = batches
         read = self._task.outputs if self._task else list(of_loadable)
-        if all(outputs[name].shape[:1] == (self.samples.batch,) for outputs in batches[1:] for name in read):
+        first, second = ({name: outputs[name] for name in read} for outputs in (of_float, of_loadable))
+        is_numbered = bool(self._task and self._task.numbered_rows)
+        if is_numbered or all(each.shape[:1] == (self.samples.batch,) for each in (*first.values(), *second.values())):
+            take = _numbered_rows if is_numbered else _entry
             for row, name in enumerate(names):
-                first, second = ({n: outputs[n][row : row + 1] for n in read} for outputs in (of_float, of_loadable))
-                yield name, {n: array[row : row + 1] for n, array in feeds.items()}, first, second
+                yield name, _entry(feeds, row), take(first, row), take(second, row)
         else:
-            yield " + ".join(names), feeds, {name: of_float[name] for name in read}, of_loadable
+            yield " + ".join(names), feeds, first, second
 
     def _label(self, name: str) -> tuple[list[Any], list[Placement] | None]:
         assert self._labels
@@ -178,6 +183,15 @@ class Scorer:
             return [self._labels.of(index, (0, 0))], None
         size = images.open_picture(picture, white_level=float("inf")).size  # Whatever its depth.
         return [self._labels.of(index, size)], [Placement.of(preprocess, size, self._task.input_size)]
+
+
+def _entry(batch: Feeds, row: int) -> Feeds:
+    return {name: array[row : row + 1] for name, array in batch.items()}
+
+
+def _numbered_rows(batch: Feeds, row: int) -> Feeds:
+    """One picture's rows of a table that starts with the picture's number, as those of a batch of one."""
+    return {name: np.pad(table[table[:, 0] == row, 1:], ((0, 0), (1, 0))) for name, table in batch.items()}
 
 
 def _is_located(task: TaskSpec | None) -> bool:

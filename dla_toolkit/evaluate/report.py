@@ -128,7 +128,10 @@ def conclude(
     if max_drop is None:
         max_drop = 1.0 if tally.is_labelled else _MAX_DROP.get(kind, 1.0)
     changes = tally.changes() if isinstance(tally, DetectionTally) else None
-    classes = [ClassFigure(n, names.get(n, str(n)), *rest) for n, *rest in tally.class_scores()]  # type: ignore[arg-type]
+    classes = [
+        ClassFigure(each.class_id, names.get(each.class_id, str(each.class_id)), each.labels, each.float, each.other)
+        for each in tally.class_scores()
+    ]
     classes.sort(key=lambda each: (each.loadable - each.float) * math.sqrt(each.labels))
     if doubt := _doubt_of_float(tally, main, changes):
         steps = (
@@ -146,8 +149,18 @@ def conclude(
         answer = f"Cannot tell: the mean error is small, but the {kept.metric} is only {kept.loadable:.0f}%."
     if task is None:
         answer += " The model's head is not one that we know, so its outputs were compared as plain tensors."
-    figures = tally.samples, others, changes, classes
-    return Evaluation(*vars(main).values(), kind, verdict, answer, max_drop, *figures, *ran_on)  # type: ignore[call-arg]
+    return Evaluation(
+        **vars(main),
+        task=kind,
+        verdict=verdict,
+        answer=answer,
+        max_drop=max_drop,
+        samples=tally.samples,
+        others=others,
+        detections=changes,
+        classes=classes,
+        **ran_on._asdict(),
+    )
 
 
 def _doubt_of_float(tally: TaskTally[Any], main: Figure, changes: Changes | None) -> str | None:

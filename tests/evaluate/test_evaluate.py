@@ -90,6 +90,17 @@ def test_the_detections_that_are_counted_are_those_that_a_program_gets():
     assert result.detections.found == sum(map(len, float_results(loadable, confidence=0.1, iou=0.4))) > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["26-end-to-end", "v7-nms", "x-undecoded"])
+def test_heads_that_select_or_leave_their_boxes_raw(head):
+    yolos.HEADS[head]("m.onnx")
+    pictures(2)
+    label_as_float(build(), FRAME)
+    result = dla_toolkit.evaluate_loadable("m.dla", "m.onnx", "images", "labels", html="page.html")
+    assert result.float > 80
+    assert result.others[-1].loadable > 90  # Some random boxes are hundredths of a pixel wide, and FP16 moves those.
+
+
 def test_labels_are_of_the_upright_and_letterboxed_picture():
     yolos.yolov8("m.onnx")
     paths = pictures(2, size=(100, 120))
