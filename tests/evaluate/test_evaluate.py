@@ -68,6 +68,7 @@ def label_as_float(loadable, size):
     ("head", "metric"),
     [("v8", "mAP"), ("v8-segment", "mAP"), ("v8-pose", "pose mAP"), ("v8-obb", "oriented mAP")],
 )
+@pytest.mark.slow
 def test_each_detector_by_its_labels(head, metric):
     yolos.HEADS[head]("m.onnx")
     pictures(2)
@@ -101,6 +102,7 @@ def test_heads_that_select_or_leave_their_boxes_raw(head):
     assert result.others[-1].loadable > 90  # Some random boxes are hundredths of a pixel wide, and FP16 moves those.
 
 
+@pytest.mark.slow
 def test_labels_are_of_the_upright_and_letterboxed_picture():
     yolos.yolov8("m.onnx")
     paths = pictures(2, size=(100, 120))
@@ -163,6 +165,7 @@ def test_a_float_model_that_finds_nothing_points_at_the_preprocessing():
     assert "preprocessing" in result.answer
 
 
+@pytest.mark.slow
 def test_the_users_own_decoder_gives_what_ours_does():
     def by_hand(output):
         table = output[0].T
