@@ -1,93 +1,21 @@
-"""Writes a small trained classifier and pictures for it, so that the walk-through needs no download.
+"""Writes two small models and pictures for them, as `dla-toolkit example` does.
 
-python samples/make_example.py FOLDER      # FOLDER/model.onnx, FOLDER/pictures/, FOLDER/test.png
-
-The model tells stripes by their direction. It has the form of a stock export, global pooling and Gemm included, so DLA
-cannot take it as it is. Its convolutions are random, and its last layer is fitted to the pictures.
+python samples/make_example.py FOLDER
 """
 
-import itertools
 import sys
 from pathlib import Path
 
-import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
-from onnx import helper, numpy_helper
-from PIL import Image
-
-from dla_toolkit.onnx_session import open_session
-
-SIZE = 96
-DIRECTIONS = {"across": 90, "down": 0, "falling": 135, "rising": 45}
-WIDTHS = (3, 16, 32, 64)
-
-
-def stripes(degrees: float, random: np.random.Generator) -> np.ndarray:
-    y, x = np.mgrid[:SIZE, :SIZE]
-    angle = np.radians(degrees + random.uniform(-8, 8))
-    wave = np.sin((x * np.cos(angle) + y * np.sin(angle)) * random.uniform(0.5, 0.9) + random.uniform(0, 7))
-    pixels = 128 + wave[..., None] * random.uniform(60, 110, 3) + random.normal(0, 8, (SIZE, SIZE, 3))
-    return pixels.clip(0, 255).astype(np.uint8)
-
-
-def make_model(nodes: list[onnx.NodeProto], weights: dict[str, np.ndarray], width: int) -> onnx.ModelProto:
-    graph = helper.make_graph(
-        nodes,
-        "stripes",
-        [helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["batch", 3, SIZE, SIZE])],
-        [helper.make_tensor_value_info(nodes[-1].output[0], onnx.TensorProto.FLOAT, ["batch", width])],
-        [numpy_helper.from_array(array.astype(np.float32), name) for name, array in weights.items()],
-    )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
-
-
-def train(pictures: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> onnx.ModelProto:
-    nodes, weights, tensor = [], {}, "image"
-    for index, (before, after) in enumerate(itertools.pairwise(WIDTHS)):
-        weights[f"w{index}"] = random.normal(0, np.sqrt(2 / (9 * before)), (after, before, 3, 3))
-        shape = {"pads": [1] * 4, "strides": [2, 2]}
-        nodes.append(helper.make_node("Conv", [tensor, f"w{index}"], [f"c{index}"], f"conv{index}", **shape))
-        nodes.append(helper.make_node("Relu", [f"c{index}"], [tensor := f"r{index}"], f"relu{index}"))
-    nodes.append(helper.make_node("GlobalAveragePool", [tensor], ["pooled"], "pool"))
-    nodes.append(helper.make_node("Flatten", ["pooled"], ["features"], "flatten"))
-
-    session = open_session(make_model(nodes, weights, WIDTHS[-1]).SerializeToString())
-    (features,) = session.run(None, {"image": (pictures.transpose(0, 3, 1, 2) / 127.5 - 1).astype(np.float32)})
-    centred, targets = features - features.mean(0), np.eye(len(DIRECTIONS))[labels]
-    covariance = centred.T @ centred
-    ridge = np.trace(covariance) / len(covariance) * np.eye(len(covariance))
-    weights["head"] = np.linalg.solve(covariance + ridge, centred.T @ targets)
-    weights["bias"] = -features.mean(0) @ weights["head"]
-    nodes.append(helper.make_node("Gemm", ["features", "head", "bias"], ["scores"], "head"))
-    return make_model(nodes, weights, len(DIRECTIONS))
-
-
-def is_from_an_earlier_run(path: Path, picture: np.ndarray | None) -> bool:
-    try:
-        if picture is None:
-            return onnx.load(path, load_external_data=False).graph.name == "stripes"
-        with Image.open(path) as found:
-            return np.allclose(found, picture, atol=1)
-    except (OSError, ValueError, DecodeError):
-        return False
+from dla_toolkit import InputError
+from dla_toolkit.example import write_example
 
 
 def main(folder: Path) -> None:
-    random = np.random.default_rng(0)
-    labels = np.arange(64) % len(DIRECTIONS)
-    angles, names = list(DIRECTIONS.values()), list(DIRECTIONS)
-    pictures = np.stack([stripes(angles[label], random) for label in labels])
-    by_path = {folder / f"pictures/{n:02}-{names[label]}.png": pictures[n] for n, label in enumerate(labels)}
-    by_path[folder / "test.png"] = stripes(DIRECTIONS["falling"], random)
-    for path in (folder / "model.onnx", *by_path):
-        if path.is_symlink() or (path.exists() and not is_from_an_earlier_run(path, by_path.get(path))):
-            sys.exit(f"error: {path} exists, and is not the example's. Give another folder.")
-    (folder / "pictures").mkdir(parents=True, exist_ok=True)
-    for path, picture in by_path.items():
-        Image.fromarray(picture).save(path)
-    onnx.save(train(pictures, labels, random), folder / "model.onnx")
-    print(f"Wrote {folder}: model.onnx ({', '.join(DIRECTIONS)}; --mean 0.5 --std 0.5), pictures/ and test.png.")
+    try:
+        write_example(folder)
+    except InputError as error:
+        sys.exit(f"error: {error}")
+    print(f"Wrote {folder}: model.onnx (--mean 0.5 --std 0.5), pictures/ and test.png, and the detector best.onnx.")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ class _Entry(NamedTuple):
 _ASK, _BUILD, _RUN, _MACHINE = "Before building", "Building", "With a loadable", "The board"
 _INT8 = "--precision int8 --calibration-data photos/"
 _ENTRIES = {
+    "example": _Entry(_ASK, "Write small models and pictures to try.", "example"),
     "check": _Entry(_ASK, "Say whether a model fits DLA.", "yolov8n.onnx --allow-host"),
     "estimate": _Entry(_ASK, "Estimate its time on DLA.", "yolov8n.onnx --allow-host --precision int8"),
     "build-loadable": _Entry(_BUILD, "Compile a model into a loadable.", f"yolov8n.onnx --allow-host {_INT8} -o y.dla"),

@@ -106,6 +106,6 @@ def test_only_an_earlier_drawing_is_replaced(tmp_path):
 @pytest.mark.parametrize("name", ["model.onnx", "test.png"])
 def test_the_example_is_not_written_over_other_files(tmp_path, name):
     (tmp_path / name).write_text("mine")
-    with pytest.raises(SystemExit, match="not the example's"):
+    with pytest.raises(SystemExit, match="not recognisably"):
         runpy.run_path(str(ROOT / "samples/make_example.py"))["main"](tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
