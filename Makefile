@@ -18,10 +18,11 @@ demo:
 	$(TOOLKIT) build-loadable -o $(DEMO)/sum.dla
 	$(TOOLKIT) verify $(DEMO)/sum.dla
 	$(BIN)/python samples/elementwise_sum.py
-	$(BIN)/python samples/make_example.py $(DEMO)
-	$(TOOLKIT) build-loadable $(DEMO)/model.onnx --precision int8 --calibration-data $(DEMO)/pictures \
-		--mean 0.5 --std 0.5 -o $(DEMO)/model.dla
-	$(TOOLKIT) verify $(DEMO)/model.dla --model $(DEMO)/model.onnx --data $(DEMO)/pictures
+	$(TOOLKIT) example $(DEMO)
+	$(TOOLKIT) build-loadable $(DEMO)/best.onnx --allow-host --precision int8 --calibration-data $(DEMO)/photos \
+		-o $(DEMO)/best.dla
+	$(TOOLKIT) verify $(DEMO)/best.dla --model $(DEMO)/best.onnx --data $(DEMO)/images
+	$(TOOLKIT) predict $(DEMO)/best.dla $(DEMO)/street.png -o $(DEMO)/predictions
 
 test:
 	scripts/make_venv.sh $(VENV) test,$(EXTRAS)
