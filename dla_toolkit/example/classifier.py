@@ -1,7 +1,7 @@
 """The example's classifier, which tells stripes by their direction, and pictures for it.
 
-It has the form of a stock export, global pooling and Gemm included, so DLA cannot take it as it is. Its convolutions are
-random, and its last layer is fitted to the pictures.
+It has the form of a stock export, global pooling and Gemm included, so DLA cannot take it as it is. Its convolutions
+are random, and its last layer is fitted to the pictures.
 """
 
 import itertools
