@@ -40,7 +40,7 @@ def _holds(path: Path, content: _Content) -> bool:
     try:
         if isinstance(content, Image.Image):
             with Image.open(path) as found:
-                return found.size == content.size and np.allclose(found, content, atol=1)
+                return found.size == content.size and np.allclose(np.asarray(found), np.asarray(content), atol=1)
         if isinstance(content, str):
             return path.read_bytes() == content.encode()
         return bool(onnx.load(path, load_external_data=False).graph.name == content.graph.name)

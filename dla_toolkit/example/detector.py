@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import yaml
 from onnx import helper, numpy_helper
 from PIL import Image, ImageDraw, ImageFont
 
@@ -114,7 +113,7 @@ def detector_files() -> dict[str, onnx.ModelProto | Image.Image | str]:
     files: dict[str, onnx.ModelProto | Image.Image | str] = {
         "best.onnx": detector(),
         "street.png": street(random)[0],
-        "data.yaml": yaml.safe_dump({"train": "photos", "val": "images", "names": list(_SIGNS)}),
+        "data.yaml": f"train: photos\nval: images\nnames: [{', '.join(_SIGNS)}]\n",
         **{f"photos/{n:02}.png": street(random)[0] for n in range(_PHOTOS)},
     }
     for n in range(_LABELLED):
