@@ -1,7 +1,10 @@
 """The host's whole cost from a camera's frame to a YOLO's results, beside Ultralytics' own."""
 
+import math
 import tempfile
-from collections.abc import Iterator
+import time
+import timeit
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 
@@ -10,7 +13,7 @@ import onnx_ir as ir
 import skimage.data
 
 import dla_toolkit
-from benchmarks.timing import duration, side_by_side, table
+from benchmarks.timing import duration, table
 from dla_toolkit import Frame, virtual
 from dla_toolkit.compiler.execute.session import OrtSession
 from dla_toolkit.compiler.frontend import load_model
@@ -32,7 +35,7 @@ FULL_HD = (1920, 1080)
 OTHER_SIZES = ((640, 480), (1366, 768), (3840, 2160))
 USUAL = 100
 WARM_FRAMES = 4
-ROUNDS = 30
+ROUNDS, TURN_S = 10, 0.08
 
 
 def photograph(size: tuple[int, int]) -> np.ndarray:
@@ -93,6 +96,17 @@ def rows(model: Path, task: str, precision: str, cases: list[tuple[tuple[int, in
         yield [*what, duration(times["theirs"]), duration(times["ours"]), f"{ratio:.1f}x", verdict]
 
 
+def least_times(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Calls are timed one by one: ours waits for the virtual DLA's thread, so a busy machine would spoil a burst."""
+    times = dict.fromkeys(jobs, math.inf)
+    for _ in range(ROUNDS):
+        for name, job in jobs.items():
+            end = time.perf_counter() + TURN_S
+            while time.perf_counter() < end:
+                times[name] = min(times[name], timeit.timeit(job, number=1))
+    return times
+
+
 def compare(loadable, theirs, pixels: np.ndarray, outputs: tuple[np.ndarray, ...], confidence: float):
     """Their NMS changes its input, so each turn gets a copy, whose time is taken off."""
 
@@ -107,7 +121,7 @@ def compare(loadable, theirs, pixels: np.ndarray, outputs: tuple[np.ndarray, ...
         found = predict(Frame(pixels, "bgr"))
         return found, found.mask
 
-    with dla_toolkit.Predictor(loadable, confidence=confidence) as predict:
+    with dla_toolkit.Predictor(loadable, confidence=confidence, cores=[0]) as predict:
         for _ in range(WARM_FRAMES):  # Fills every buffer with real results, which then stay there.
             by_us()
         with virtual.configured(arithmetic=False):
@@ -115,7 +129,7 @@ def compare(loadable, theirs, pixels: np.ndarray, outputs: tuple[np.ndarray, ...
             expected = expected[(expected[:, 2:] > expected[:, :2]).all(axis=1)]
             assert abs(len(found) - len(expected)) <= 0.1 * len(expected) + 1, (len(found), len(expected))  # Ties.
             jobs = {"ours": by_us, "theirs": by_ultralytics, "copies": copies}
-            times = side_by_side(jobs, rounds=ROUNDS, summary=min)
+            times = least_times(jobs)
     return times | {"theirs": times["theirs"] - times["copies"]}, len(found)
 
 
@@ -140,7 +154,7 @@ All that the host does for one BGR frame, on one thread. Ours is a call of `Pred
 off and real results left in its buffers. Ultralytics' is its preprocessing and postprocessing of the same outputs. The
 models are untrained, at 640x640, with their scores spread out, and the threshold is set to let that many candidates
 pass. Our masks are drawn at the frame's size, and theirs at the input's.
-Each time is the least of {ROUNDS} turns.
+Each time is the least of all calls in {ROUNDS} turns.
 
 {table(["Model", "Frame", "Candidates", "Found", "Ultralytics", "Ours", "Speedup", "Target"], lines)}
 """

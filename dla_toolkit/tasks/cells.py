@@ -85,10 +85,10 @@ class HeadDecoder:
         places, head = self._places.take(number, axis=0), self.head
         cell, stride = places[:, :2], places[:, 2:3]
         if self._keypoint_shape:
-            points = extras.reshape(len(extras), *self._keypoint_shape).copy()
-            points[..., :2] = (_along(head.extras, points[..., :2]) + cell[:, None]) * stride[:, None]
-            points[..., 2:] = sigmoid(points[..., 2:])
-            extras = points.reshape(extras.shape)
+            points = extras.reshape(len(extras), *self._keypoint_shape).T.copy()  # With the cells last, rows are long.
+            points[:2] = (_along(head.extras, points[:2]) + cell.T[:, None]) * stride.T
+            points[2:] = sigmoid(points[2:])
+            extras = points.T.reshape(extras.shape)
         elif self._kind == "obb":
             extras = _along(head.extras, extras)
         if head.centres and head.sizes:

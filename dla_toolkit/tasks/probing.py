@@ -62,9 +62,9 @@ def identify(
             starts.setdefault(channels_last, _level_starts(cells))
             rows[channels_last].append(cells[starts[channels_last][:_MOST_LEVELS]])
     for channels_last in (False, True):
-        if len(starts[channels_last]) > _MOST_LEVELS:
-            continue
         columns = np.stack(rows[channels_last], axis=1)
+        if len(starts[channels_last]) > _MOST_LEVELS or columns.shape[2] > len(channels) + 1:
+            continue  # Those are not its columns, but its cells.
         sources = [_sources(level, probes, channels) for level in columns]
         base = TaskSpec(kind="detect", outputs=(output,), input_size=input_size, channels_last=channels_last)
         try:
