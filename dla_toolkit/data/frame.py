@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dla_toolkit._util.text import shape_text
+from dla_toolkit._util.text import plural, shape_text
 from dla_toolkit._util.values import check_choice
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.placement import Box
@@ -155,7 +155,7 @@ class _FlatLayout(NamedTuple):
         except (TypeError, ValueError, LookupError) as error:
             raise InputError(
                 f"size is (width, height), and strides and offsets have a whole number for each of {format}'s "
-                f"{len(kinds)} plane(s); got {size!r}, {strides!r} and {offsets!r}."
+                f"{plural(len(kinds), 'plane')}; got {size!r}, {strides!r} and {offsets!r}."
             ) from error
         what = f"A {width}x{height} frame of {format}"
         if min(width, height) < 1 or min(starts) < 0 or any(map(operator.lt, strides, rows)):

@@ -192,7 +192,7 @@ def _conversion(
 ) -> tuple[tuple[PlaneChannels, ...], tuple[Mix, ...]]:
     """How to make `colours`, such as "bgr", or "y" for grey."""
     if "a" in colours and "a" not in format:
-        raise InputError(f"{format} frames cannot feed an input with 4 channel(s).")
+        raise InputError(f"{format} frames cannot feed an input with 4 channels.")
     if format == "grey":
         return (PlaneChannels(0, (0,)),), ()
     if format not in _YUV_SOURCES:

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from dla_toolkit._util import files
+from dla_toolkit._util.text import plural
 from dla_toolkit.errors import DlaError, InputError
 from dla_toolkit.loadable import schema
 from dla_toolkit.loadable.manifest import Manifest
@@ -73,7 +74,7 @@ class Loadable:
 
     def __repr__(self) -> str:
         target = self.manifest.build.target if self.manifest else "no manifest"
-        return f"<Loadable {self.name}: {len(self.contents)} part(s), {target}>"
+        return f"<Loadable {self.name}: {plural(len(self.contents), 'part')}, {target}>"
 
     def __bytes__(self) -> bytes:
         if self.is_split:

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from dla_toolkit._util.options import option_name
+from dla_toolkit._util.text import plural
 from dla_toolkit._util.values import check_choice, checked
 from dla_toolkit.errors import InputError
 
@@ -94,10 +95,13 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         resize = (
             f"{self.resize} {self.crop_fraction:g}" if self.crop_fraction < 1 and self.resize == "crop" else self.resize
         )
-        mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
+        if len({*self.mean}) == len({*self.std}) == 1:
+            values = "values from {:.4g} to {:.4g}".format(*((end - self.mean[0]) / self.std[0] for end in (0, 1)))
+        else:
+            values = "mean {} and std {}".format(*(",".join(f"{x:g}" for x in each) for each in (self.mean, self.std)))
         white = f", white level {self.white_level:g}" if self.white_level else ""
         taps = "" if self.antialias else ", no antialiasing"
-        return f"resize {resize}{taps}{white}, channels {self.channels}, (pixel / 255 - {mean}) / {std}"
+        return f"{resize}{taps}{white}, {self.channels.upper()}, {values}"
 
     def normalization(self, frame: FrameKind, model_channels: int) -> Normalization:
         """How uint8 frames of a kind feed a model with that many channels."""
@@ -107,7 +111,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         elif frame != "grey" and len(colours) == model_channels >= 3:
             source = tuple(frame.index(colour) for colour in colours)
         else:
-            raise InputError(f"{frame} frames cannot feed an input with {model_channels} channel(s).")
+            raise InputError(f"{frame} frames cannot feed an input with {plural(model_channels, 'channel')}.")
         mean, std = (self._per_channel(name, model_channels) for name in ("mean", "std"))
         gain = tuple(1 / (255 * s) for s in std)
         return Normalization(source, gain, tuple(-m / s for m, s in zip(mean, std, strict=True)))
@@ -115,7 +119,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     def _per_channel(self, name: str, channels: int) -> tuple[float, ...]:
         values: tuple[float, ...] = getattr(self, name)
         if len(values) not in (1, channels):
-            raise InputError(f"{name} has {len(values)} values, but the input has {channels} channel(s).")
+            raise InputError(f"{name} has {len(values)} values, but the input has {plural(channels, 'channel')}.")
         return values * (channels // len(values))
 
 

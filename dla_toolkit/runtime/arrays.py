@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from dla_toolkit._native import overlapping_extents
 from dla_toolkit._util.options import option
-from dla_toolkit._util.text import names_text, shape_text
+from dla_toolkit._util.text import names_text, plural, shape_text
 from dla_toolkit.data.frame import Frame
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.layout import Format, Precision
@@ -61,7 +61,8 @@ def in_order(specs: Sequence[TensorSpec], given: Sequence[Any], what: str = "inp
     else:
         found = str(len(given))
     names = names_text(spec.name for spec in specs)
-    raise InputError(f"The model has {len(specs)} {what}(s), {names}; got {found}. Give them in order, or as a dict.")
+    wanted = plural(len(specs), what)
+    raise InputError(f"The model has {wanted}, {names}; got {found}. Give them in order, or as a dict.")
 
 
 def fits(expected: DynamicShape, shape: Shape) -> bool:

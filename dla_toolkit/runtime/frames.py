@@ -9,6 +9,7 @@ import numpy as np
 
 from dla_toolkit._native import ResizedFrames
 from dla_toolkit._util.options import option
+from dla_toolkit._util.text import plural
 from dla_toolkit.data.frame import Frame, shape_of
 from dla_toolkit.data.images import normalize
 from dla_toolkit.data.resizing import Fitting, ImageShape, input_tables
@@ -49,8 +50,8 @@ class FrameInput:
             frames = (Frame(given, self.kind),)
         if frames and (count := sum([frame.batch for frame in frames])) != self._batch:
             raise InputError(
-                f"Input {self.tensor.name!r} takes {self._batch} frame(s) at a time; got {count}. The batch size is "
-                f"fixed at build time: submit one batch at a time, or build with {option('shape')}."
+                f"Input {self.tensor.name!r} takes {plural(self._batch, 'frame')} at a time; got {count}. The batch "
+                f"size is fixed at build time: submit one batch at a time, or build with {option('shape')}."
             )
         return frames
 

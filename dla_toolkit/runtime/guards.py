@@ -11,6 +11,7 @@ import numpy as np
 
 from dla_toolkit._native import Guard
 from dla_toolkit._util.options import option
+from dla_toolkit._util.text import plural
 from dla_toolkit.errors import DlaError, InputError, NonFiniteError
 from dla_toolkit.loadable.manifest import Binding, Interface, Tensor
 from dla_toolkit.types import Array
@@ -100,12 +101,15 @@ def error_for(name: str, is_given: bool, low: float, high: float, counts: Sequen
     """The error for native BadValues."""
     tally, switch = Tally(*counts), _how_to_allow()
     kinds = {"NaN": tally.nan, "infinite, or beyond FP16's 65504": tally.minus_infinity + tally.infinite}
-    found = ", and ".join(f"{count} value(s) that are {kind}" for kind, count in kinds.items() if count)
+    found = ", and ".join(
+        f"{plural(n, 'value')} that {'is' if n == 1 else 'are'} {kind}" for kind, n in kinds.items() if n
+    )
     if not found:
         subject = f"Input {name!r}" if is_given else f"These inputs give tensor {name!r}, which"
         return InputError(
-            f"{subject} has {tally.far} value(s) outside {low:.4g} to {high:.4g}, far beyond the range that the model "
-            f"was built for. Normalize the input as the model was trained, or calibrate on data like this. {switch}"
+            f"{subject} has {plural(tally.far, 'value')} outside {low:.4g} to {high:.4g}, far beyond the range that "
+            "the model was built for. Normalize the input as the model was trained, or calibrate on data like this. "
+            + switch
         )
     if is_given:
         return InputError(f"Input {name!r} has {found}. Replace or scale them. {switch}")

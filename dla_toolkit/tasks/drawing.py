@@ -25,7 +25,7 @@ def colour_of(class_id: int) -> tuple[int, ...]:
 def draw(picture: Image.Image, found: Prediction) -> Image.Image:
     """A copy of the picture, in RGB, with a result that is in its pixels."""
     picture = picture.convert("RGB")
-    width = max(1, round(min(picture.size) / 300))
+    width = max(1, round(min(picture.size) / 240))
     if isinstance(found, Detections):
         _draw_detections(picture, found, width)
     elif isinstance(found, Segmentation):
@@ -56,7 +56,8 @@ def _draw_detections(picture: Image.Image, found: Detections, width: int) -> Non
     for (left, top, *_), name, confidence, colour in zip(
         found.xyxy.tolist(), found.class_name, found.confidence, colours, strict=True
     ):
-        _caption(picture, f"{name} {confidence:.2f}", max(left, 0), max(top, 0), colour, width)
+        above = top - _letter_size(width) - 2 * width
+        _caption(picture, f"{name} {confidence:.2f}", max(left, 0), max(above, 0), colour, width)
 
 
 def _draw_classes(picture: Image.Image, found: Segmentation) -> None:
@@ -67,9 +68,13 @@ def _draw_classes(picture: Image.Image, found: Segmentation) -> None:
     picture.paste(tint, mask=tint)
 
 
+def _letter_size(line_width: int) -> int:
+    return 8 + 4 * line_width
+
+
 def _caption(picture: Image.Image, text: str, left: float, top: float, colour: tuple[int, ...], width: int) -> float:
     """Gives its bottom edge."""
-    pen, font, text = ImageDraw.Draw(picture), _font(8 + 4 * width), f" {printable(text)} "
+    pen, font, text = ImageDraw.Draw(picture), _font(_letter_size(width)), f" {printable(text)} "
     *_, right, bottom = pen.textbbox((left, top), text, font)
     pen.rectangle((left, top, right, bottom + width), colour)
     pen.text((left, top), text, "black", font)

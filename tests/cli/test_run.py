@@ -26,7 +26,7 @@ def test_arrays_go_in_by_name_by_order_or_in_one_archive():
     for inputs in (["a:0:a.npy", "b:b.npy"], ["b.npy", "a.npy"], ["both.npz"]):
         assert "virtual DLA" in toolkit("run", "m.dla", *(f"--input={text}" for text in inputs), "-o", "out.npz").stdout
         np.testing.assert_array_equal(np.load("out.npz")["difference"], (b - a)[None])
-    assert "2 input(s)" in refusal("run", "m.dla", "--input", "a.npy", "-o", "out.npz")
+    assert "2 inputs" in refusal("run", "m.dla", "--input", "a.npy", "-o", "out.npz")
     assert "the inputs are 'b', 'a:0'" in refusal("run", "m.dla", "--input", "c:a.npy", "-o", "out.npz")
     assert "would replace an input" in refusal("run", "m.dla", "--input", "both.npz", "-o", "both.npz")
 

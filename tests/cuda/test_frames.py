@@ -118,7 +118,7 @@ def test_inputs_that_later_parts_read_may_be_on_the_gpu_too(open_hybrid):
 
 def test_a_split_models_values_are_checked_for_that_frame_alone(open_hybrid):
     context, ones = open_hybrid(chain("Double", "sqrt")), np.ones(SMALL, np.float32)
-    with pytest.raises(InputError, match=r"Input 'x' has 60 value\(s\) that are NaN"):
+    with pytest.raises(InputError, match=r"Input 'x' has 60 values that are NaN"):
         context.submit(*on_gpu([ones * np.nan]))
     with pytest.raises(NonFiniteError, match="after_double"):
         context.submit(*on_gpu([ones * 60000]))

@@ -93,3 +93,16 @@ def test_a_picture_is_not_decoded_if_it_is_huge_or_of_another_format(tmp_path):
         load(tmp_path, Image.new("1", (9000, 9000)))
     with pytest.raises(InputError, match="cannot identify"):
         load(tmp_path, Image.fromarray(PIXELS), format="EPS")
+
+
+@pytest.mark.parametrize(
+    ("spec", "text"),
+    [
+        (PRESETS["yolo"], "letterbox, no antialiasing, RGB, values from 0 to 1"),
+        (PRESETS["yolox"], "letterbox-top-left, no antialiasing, BGR, values from 0 to 255"),
+        (Preprocess(mean=(0.5,), std=(0.5,)), "stretch, RGB, values from -1 to 1"),
+        (Preprocess(mean=(0.1, 0.2, 0.3), std=(0.5,)), "stretch, RGB, mean 0.1,0.2,0.3 and std 0.5"),
+    ],
+)
+def test_a_preprocessing_is_described_plainly(spec, text):
+    assert str(spec) == text

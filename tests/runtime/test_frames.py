@@ -118,7 +118,7 @@ def test_a_batch_may_mix_sizes_and_formats(shape, axes):
     batch = [any_frame(rng, "nv12", 2), any_frame(rng, "bgra")]
     with Context(loadable, device="virtual") as context:
         same(context.submit(batch), expected_input(loadable, batch).astype(np.float16))
-        with pytest.raises(InputError, match=r"takes 3 frame\(s\) at a time; got 2"):
+        with pytest.raises(InputError, match=r"takes 3 frames at a time; got 2"):
             context.submit(batch[0])
 
 

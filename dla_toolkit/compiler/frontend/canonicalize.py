@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from dla_toolkit._util.text import shape_text
+from dla_toolkit._util.text import plural, shape_text
 from dla_toolkit.compiler.execute.session import node_session
 from dla_toolkit.compiler.frontend.branches import BRANCHES, close_branch
 from dla_toolkit.compiler.frontend.opsets import IR_VERSION, convert, set_attributes
@@ -283,7 +283,7 @@ def _check_window(node: ir.Node) -> None:
     groups, bias = attribute(node, "group"), static_shape(optional_input(node, 2))
     taken, given = (weights[0], weights[1] * groups)[:: -1 if node.op_type == "Conv" else 1]
     if len(data) != len(weights) or data[1] != taken or groups < 1 or weights[0] % groups or 0 in weights:
-        raise ValueError(f"weights {shape_text(weights)} in {groups} group(s) do not suit the input")
+        raise ValueError(f"weights {shape_text(weights)} in {plural(groups, 'group')} do not suit the input")
     if bias not in (None, (given,)) or attribute(node, "kernel_shape", weights[2:]) != weights[2:]:
         raise ValueError(f"the bias or kernel_shape does not suit weights {shape_text(weights)}")
 

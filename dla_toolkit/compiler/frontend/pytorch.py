@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
+from dla_toolkit._util.text import plural
 from dla_toolkit.compiler.frontend.reading import root_cause
 from dla_toolkit.compiler.options import ModelKeywords
 from dla_toolkit.errors import DlaError, InputError, MachineError
@@ -106,7 +107,7 @@ def _tensors(value: Any) -> list[Any]:
 def _example_shapes(model: onnx.ModelProto, positional: Any, keywords: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     names, tensors = [value.name for value in model.graph.input], _tensors((positional, keywords))
     if len(names) != len(tensors):
-        message = f"The program has {len(names)} input(s), but example_inputs holds {len(tensors)} tensor(s)."
+        message = f"The program has {plural(len(names), 'input')}, but example_inputs holds {len(tensors)}."
         raise InputError(message, option="example_inputs")
     if keywords.keys() == set(names):
         tensors = _tensors([keywords[name] for name in names])

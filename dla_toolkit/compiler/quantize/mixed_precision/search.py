@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx_ir as ir
 
 from dla_toolkit._util.options import option
+from dla_toolkit._util.text import plural
 from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.ir.query import name_of, total_macs
 from dla_toolkit.compiler.numerics.int8_model import tensors
@@ -114,7 +115,7 @@ class MixedPrecisionSearch:
     def _reaches(self, fp16: Fp16Set) -> bool:
         candidate = self._quantize_with(fp16)
         is_enough = self._is_enough(candidate)
-        log.info("With %d layer(s) in FP16, %s.", sum(not item.is_io for item in fp16), self._outcome)
+        log.info("With %s in FP16, %s.", plural(sum(not item.is_io for item in fp16), "layer"), self._outcome)
         if is_enough:
             self._last_good = fp16, candidate
         return is_enough
