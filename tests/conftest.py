@@ -73,3 +73,12 @@ def zoo():
         return found[0] if found else pytest.skip(f"needs the zoo's {name}: run make zoo")
 
     return find
+
+
+@pytest.fixture(scope="session")
+def example_folder(tmp_path_factory):
+    """What `dla-toolkit example` writes. Copy it before you change it."""
+    from dla_toolkit.example import write_example
+
+    write_example(folder := tmp_path_factory.mktemp("example"))
+    return folder
