@@ -48,29 +48,39 @@ class Switches(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     poses_as_real: bool = False
     """Also loads a virtual loadable that was stamped with the real identifier, to rehearse a whole board."""
 
-    # The rest stand for what only an Orin can tell. Each offers the plausible answers; see docs/virtual-dla.md.
+    # The rest stand for what only an Orin can tell. Each offers the plausible answers.
     batch_stride_slot: Literal["fifth", "fourth", "size", "none"] = "fifth"
+    """Which stride, if any, is the batch's. With "size", the fifth holds the whole size."""
     blocked_first_stride: Literal["element", "pixel"] = "element"
+    """Blocked formats are CHW16 and CHW32."""
     blocked_plane_stride: Literal["group", "zero"] = "group"
     blocked_format: Literal[3, 1, 0] = 3
+    """Their format code."""
     hwc4_channels: Literal["logical", "padded"] = "logical"
+    """Whether `c` counts the padding."""
     blocked_channels: Literal["logical", "padded"] = "logical"
     reported_batch: Literal["whole", "one"] = "whole"
+    """Whether `n` shows the batch."""
     row_alignment: Literal[64, 32, 128] = 64
+    """In bytes, for dla_linear and dla_hwc4. The next four add padding that TensorRT's formulas do not show."""
     blocked_row_alignment: Literal[32, 64] = 32
     plane_alignment: Literal[1, 256] = 1
     batch_alignment: Literal[1, 4096] = 1
     size_alignment: Literal[1, 4096] = 1
     input_padding: Literal["ignored", "poisons"] = "ignored"
+    """Whether padding that is not zero spoils the result."""
     output_padding: Literal["junk", "untouched"] = "junk"
 
     name_suffix: Literal["'", "", "''"] = "'"
     long_names: Literal["cut", "unterminated", "refused"] = "cut"
+    """Those above 80 characters."""
     tensor_order: Literal["file", "model", "rotated"] = "file"
 
     registers: Literal["device", "any"] = "device"
+    """Which CUDA memory can be registered."""
     registers_interior: bool = False
     registered_pointer: Literal["opaque", "same"] = "opaque"
+    """Whether cuDLA's pointer is CUDA's."""
     repeat_register_status: Literal[11, 0] = 11
     accepts_null_stream: bool = False
     needs_current_context: bool = True
@@ -78,26 +88,39 @@ class Switches(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     version: Literal[1_005_000, 1_004_000] = 1_005_000
     device_version: Literal[2, 0x20000] = 2
     borrows_loadable: bool = False
+    """Whether the loadable's bytes must outlive the load."""
     failed_load_spoils_handle: bool = True
+    """Whether a failed load counts as the handle's one load."""
 
     missing_core_status: Literal[1, 7, 8] = 1
     handle_limit_status: Literal[2, 3, 7] = 2
+    """For a 17th handle."""
     full_queue_status: Literal[7, 2, 0] = 7
+    """For a 33rd outstanding task. 0 blocks instead."""
     bad_loadable_status: Literal[7, 1, 12] = 7
     bad_task_status: Literal[1, 7] = 1
+    """For a wrong count of tensors, or a buffer that is too small."""
 
     error_lifetime: Literal["latest", "until_read", "sticky"] = "latest"
+    """How long cudlaGetLastError remembers a failure."""
     errors_on_other_calls: bool = False
+    """Whether other calls return that failure too."""
     failed_task_signals: bool = True
+    """If False, a failed task hangs."""
     failed_outputs: Literal["untouched", "junk"] = "untouched"
     fault_poisons_cuda: bool = True
+    """If False, a hybrid fault on the CUDA double stays on its handle, as beside a real GPU."""
 
     needs_wait_events: bool = True
+    """Whether a standalone task needs a start fence."""
     sync_points: bool = True
+    """If False, only deterministic semaphores can be allocated."""
     needs_clear_end_fence: bool = False
     fills_deterministic_fence: bool = False
     modes_coexist: bool = True
+    """Whether one process can use both run modes."""
     cpu_cache_needs_flush: bool = False
+    """Whether cached NvSci buffers are stale until flushed."""
 
     statistics: bool = True
     csv_columns: Literal["basic", "extended"] = "basic"

@@ -7,8 +7,7 @@ from typing import get_args
 
 from dla_toolkit.compiler.rules.layers import OPERATORS
 from dla_toolkit.compiler.rules.limits import RULES
-from dla_toolkit.compiler.rules.parser import LOWERINGS, SOURCES, Lowering
-from dla_toolkit.compiler.rules.rule import Rule
+from dla_toolkit.compiler.rules.rule import Rule, Verdict
 from dla_toolkit.compiler.rules.target import TENSORRT_OF_JETPACK, Chip, version_text
 from dla_toolkit.loadable.layout import Precision
 
@@ -17,39 +16,36 @@ MARKER = "<!-- What follows is generated from dla_toolkit/compiler/rules. -->"
 
 def updated(page: str) -> str:
     releases = [
-        (version_text(jetpack), version_text(tensorrt) if tensorrt else "has no DLA support")
+        (version_text(jetpack), version_text(tensorrt) if tensorrt else "No DLA support")
         for jetpack, tensorrt in TENSORRT_OF_JETPACK.items()
     ]
-    rules = [(f"`{rule.code}`", rule.layers, rule.text, rule.verdict, _scope(rule), rule.evidence) for rule in RULES]
-    commits = ", ".join(f"{release} ({commit})" for release, commit in SOURCES.items())
     sections = [
         page.partition(MARKER)[0] + MARKER,
         "## Releases",
         _table(("From JetPack", "TensorRT"), releases),
-        "## The rules",
-        f"These operators can run on DLA, within the rules: {', '.join(OPERATORS)}.",
-        _table(("Code", "Layers", "Rule", "If broken", "Holds for", "Evidence"), rules),
-        "## What the parser makes of each node",
-        f"This was read in onnx/onnx-tensorrt, for TensorRT {commits}. The first row that matches a node counts.",
-        _table(("Operators", "With", "TensorRT", "Layers", "Refused by", "Source"), map(_lowering, LOWERINGS)),
+        "## Supported operators",
+        f"{', '.join(OPERATORS)}.",
+        "## Firm rules",
+        "The build stops, unless a rewrite fixes the layer or `--allow-host` can move it to the CPU.",
+        _rules("no"),
+        "## Uncertain rules",
+        "Here the evidence is missing or conflicting, so the build continues with a warning.",
+        _rules("uncertain"),
     ]
     return "\n\n".join(sections) + "\n"
 
 
+def _rules(verdict: Verdict) -> str:
+    rows = [(f"`{rule.code}`", _scope(rule), rule.text, rule.evidence) for rule in RULES if rule.verdict == verdict]
+    return _table(("Code", "Applies to", "Rule", "Evidence"), rows)
+
+
 def _scope(rule: Rule) -> str:
-    parts = [chip.title() for chip in rule.chips if rule.chips != get_args(Chip)]
-    parts += [precision.upper() for precision in rule.precisions if rule.precisions != get_args(Precision)]
-    parts += [f"TensorRT {bound}" for bound in _releases(rule)]
-    return ", ".join(parts) or "all"
-
-
-def _releases(row: Rule | Lowering) -> list[str]:
-    return [f"{word} {version_text(bound)}" for word, bound in (("from", row.since), ("before", row.before)) if bound]
-
-
-def _lowering(row: Lowering) -> Sequence[str]:
-    layers, rule = ", ".join(row.layers) or "none: the parser fails", f"`{row.rule.code}`" if row.rule else ""
-    return ", ".join(row.operators), row.condition, ", ".join(_releases(row)) or "all", layers, rule, row.source
+    only = [chip.title() for chip in rule.chips if rule.chips != get_args(Chip)]
+    only += [precision.upper() for precision in rule.precisions if rule.precisions != get_args(Precision)]
+    bounds = (("from", rule.since), ("before", rule.before))
+    only += [f"TensorRT {word} {version_text(bound)}" for word, bound in bounds if bound]
+    return f"{rule.layers} ({', '.join(only)})" if only else rule.layers
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -6,11 +6,11 @@ from dla_toolkit.compiler.rules.rule import Limit, Rule
 
 _GUIDE = "TensorRT guide"
 _LIST = "NVIDIA's operator list"
-_LOGS = "users' build logs"
-_PARSER = "the ONNX parser"
-_NO_CONSTANTS = f"{_PARSER}; Constant layers were refused in {_LOGS}"
-_UNSEEN = "not documented, and no build seen"
-_RECALLED = "remembered from the 8.6 guide, not rechecked"
+_LOGS = "build logs"
+_PARSER = "ONNX parser"
+_NO_CONSTANTS = f"{_PARSER}; {_LOGS}"
+_UNSEEN = "undocumented"
+_UNVERIFIED = "unverified"
 
 _RETRAIN = "Change the layer in the model."
 _TRY = "Build it on the board to find out."
@@ -106,7 +106,7 @@ POOL_STRIDE = Limit("pool-stride", _POOLS, "each stride must be {range}", _RETRA
 POOL_PAD = Limit("pool-pad", _POOLS, "each pad must be {range}", _RETRAIN, _GUIDE, low=0, high=7)
 POOL_COUNT_PAD = Rule(
     "pool-count-pad", "AveragePool", "a padded average must count its padding (count_include_pad=1)", _RETRAIN,
-    f"{_GUIDE} for Xavier; for Orin, {_RECALLED}")
+    f"{_GUIDE} for Xavier; for Orin, {_UNVERIFIED}")
 POOL_CEIL_MODE = Rule("pool-ceil-mode", _POOLS, "ceil_mode may be refused", _TRY, _UNSEEN, "uncertain")
 POOL_DILATION = Rule("pool-dilation", _POOLS, "TensorRT has no dilated pool", _RETRAIN, _PARSER)
 
@@ -125,9 +125,10 @@ CONSTANT_OPERAND = Rule(
     "constant-operand", _ARITHMETIC, "a constant operand becomes a Constant layer, which DLA lacks",
     "Write it as a BatchNormalization, or fold it into the convolution.", f"{_NO_CONSTANTS}; NVIDIA's DLA FAQ")
 BROADCAST = Rule(
-    "broadcast", _ARITHMETIC, "shapes must be equal, or one NxCx1x1 or Nx1x1x1", _RETRAIN, f"{_GUIDE}; {_RECALLED}")
+    "broadcast", _ARITHMETIC, "shapes must be equal, or one NxCx1x1 or Nx1x1x1", _RETRAIN,
+    f"{_GUIDE}; partly {_UNVERIFIED}")
 CHANNEL_BROADCAST = Rule(
-    "channel-broadcast", _ARITHMETIC, "broadcasting from NxCx1x1 or Nx1x1x1 may be refused", _TRY, _RECALLED,
+    "channel-broadcast", _ARITHMETIC, "broadcasting from NxCx1x1 or Nx1x1x1 may be refused", _TRY, _UNVERIFIED,
     "uncertain")
 MIN = Rule("min", "Min", "Min may be refused", _TRY, f"the guide allows it, {_LIST} does not", "uncertain")
 LATE_OPERATOR = Rule(
@@ -161,7 +162,7 @@ PAD_MODE = Rule("pad-mode", "Pad", "only zeros can be filled in, or wrapped", _R
 PAD_FILL = Rule(
     "pad-fill", "Pad", "filling with zeros may be refused", _TRY, "NvInfer.h allows it; no build seen", "uncertain",
     since=(10, 4))
-SHUFFLE_BATCH = Rule("shuffle-batch", _SHUFFLES, "the batch axis must stay as it is", _CUT, _RECALLED)
+SHUFFLE_BATCH = Rule("shuffle-batch", _SHUFFLES, "the batch axis must stay as it is", _CUT, _UNVERIFIED)
 SHUFFLE_NEIGHBOUR = Rule(
     "shuffle-neighbour", _SHUFFLES, "it cannot be joined directly to a Slice, Split or Concat", _CUT,
     f"{_LOGS} from JetPack 5 and 6", before=(11,))

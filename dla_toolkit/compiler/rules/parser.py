@@ -1,6 +1,8 @@
 """The layers that TensorRT's ONNX parser makes of each node. TensorRT judges those layers, and never sees the node.
 
-DLA has no Constant, Cast or Shape layer, so a standalone build fails on the first. docs/rules.md shows this table.
+DLA has no Constant, Cast or Shape layer, so a standalone build fails on the first. A node's first matching row counts.
+
+The table was read in onnx/onnx-tensorrt, at ee0b139 (TensorRT 8.6), 62bdde2 (10.3), 9c69a24 (10.7) and 5ab48c5 (11.0).
 """
 
 from collections.abc import Callable
@@ -12,9 +14,6 @@ from dla_toolkit.compiler.ir import ops, query
 from dla_toolkit.compiler.rules import limits
 from dla_toolkit.compiler.rules.rule import Rule
 from dla_toolkit.compiler.rules.target import Version
-
-SOURCES = {"8.6": "ee0b139", "10.3": "62bdde2", "10.7": "9c69a24", "11.0": "5ab48c5"}
-"""The commits of onnx/onnx-tensorrt that were read, by TensorRT release."""
 
 _WITH_INT64 = (9,)
 _INDEX_ARITHMETIC = ("Constant", "Cast", "ElementWise")

@@ -60,24 +60,31 @@ class Clocks(NamedTuple):
 
 
 class Parameters(NamedTuple):
-    """The figures of one core. A unit's rate is its work in a cycle."""
+    """The figures of one core, each with what is known of it. A unit's rate is its work in a cycle."""
 
     int8_conv: float
+    """MACs. NVIDIA's peak rate comes to 8192."""
     int8_depthwise: float
+    """MACs. 128 if such layers run as groups in both convolution pipes."""
     fp16_conv: float
+    """MACs. Single layers have been timed near 256. A depthwise layer uses one kernel of the 32."""
     softmax: float
+    """Values. Known only from a few timings of attention blocks."""
     pointwise: float
+    """Bytes, for activations, elementwise layers and pools. The open NVDLA has 16; Orin's rate is not published."""
     copy: float
+    """Bytes. NVIDIA's manual gives at most 64."""
     dram_gb_s: float
-    """At the full DRAM clock."""
+    """At the full DRAM clock. One port is sized for 22, and one core has been timed at 50."""
     pass_cycles: float
-    """Setting a unit up, and filling and draining its pipeline."""
+    """Starting a unit. The gap between layers is about 800; the fit stands for all that makes small layers slow."""
     task_ms: float
+    """Starting a queued task. The smallest timed tasks take 0.07 to 0.1."""
 
 
 LEAST = Parameters(6000, 32, 128, 0.04, 16, 16, 22, 800, 0.05)
 MOST = Parameters(8192, 256, 512, 0.25, 128, 64, 50, 16000, 0.1)
-"""With LEAST, each parameter's plausible range. docs/estimating.md gives the reasons."""
+"""With LEAST, each parameter's plausible range."""
 FITTED = Parameters(7270, 79.8, 231, 0.0828, 58.5, 29.6, 39.5, 6030, 0.0701)
 """To the published times, by `python -m benchmarks estimates`."""
 
