@@ -80,11 +80,11 @@ def test_any_magnitude_that_fp16_holds_is_normalized(norm, channels):
         assert not context.submit(np.zeros(dims(x), np.float32)).any()
 
 
-def test_in_int8_the_norms_stay_in_fp16():
+def test_in_int8_the_norms_and_the_layers_that_feed_them_stay_in_fp16():
     data = np.random.default_rng(0).standard_normal((4, 16, 6, 6)).astype(np.float32)
     (part,) = fit(network(layer), precision="int8", calibration_data=data).parts
     in_int8 = [node for node in part.model.graph if node.name not in part.fp16_layers]
-    assert sorted(node.op_type for node in in_int8) == ["Add"] * MANY + ["Conv"] * MANY
+    assert sorted(node.op_type for node in in_int8) == ["Add"] + ["Conv"] * MANY
 
 
 def test_a_norm_whose_variance_fp16_cannot_hold_stays_on_the_host():

@@ -232,7 +232,7 @@ class Partitioner:
         """In INT8, a last Concat of unlike ranges stays in FP16, unless the user wants INT8 outputs. So does a norm."""
         is_int8, asked = self._target.precision == "int8", self._options.io_format("output")
         concats, refusals = _unlike_concats(nodes) if is_int8 else {}, []
-        pinned = set(filter(is_for_dla, nodes))
+        pinned = _norms_and_sources(nodes)
         if asked and asked.precision == "int8":
             found = {node: f"one input may be {ratio:.0f} times as large as another" for node, ratio in concats.items()}
             refusals = [limits.INT8_RANGES.finding(node, text) for node, text in found.items()]
@@ -246,6 +246,15 @@ class Partitioner:
         reason = rewritten.declined.get(finding.node) if rewritten else None
         action = f"We do not rewrite it: {reason.rstrip('.')}." if reason else ""
         return dataclasses.replace(finding, op=self._loaded.operators.get(finding.node, finding.op), action=action)
+
+
+def _norms_and_sources(nodes: Nodes) -> set[ir.Node]:
+    """The norms for the DLA, and the layers that feed them: a norm magnifies the rounding of a quiet pixel or group."""
+    found = set(filter(is_for_dla, nodes))
+    for node in reversed(nodes):
+        if node in found and (is_for_dla(node) or node.op_type in PACKING):
+            found.update(node.predecessors())
+    return found
 
 
 def _has_fixed_form(node: ir.Node) -> bool:
