@@ -6,6 +6,8 @@ from dla_toolkit.types import Array
 
 _BLOCK = 128
 """NMS compares this many boxes at a time with each other, which keeps its matrices in the cache."""
+_WINDOW = 512
+"""And it looks this far ahead for those that their survivors suppress."""
 _IS_WORSE = np.triu(np.ones((_BLOCK, _BLOCK), bool), 1)
 _TINY = 1e-7
 _CORNER_SIGNS = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]], np.float32)
@@ -52,7 +54,7 @@ def _intersections(a: Array, b: Array) -> Array:
     """The area that each box of `a` shares with each of `b`. Where there is none, it may be below 0."""
     sides = np.minimum(a[2:, :, None], b[2:, None])
     sides -= np.maximum(a[:2, :, None], b[:2, None])
-    shared: Array = np.maximum(sides[0], 0, out=sides[0])
+    shared: Array = np.maximum(sides[0], np.zeros(sides.shape[1:], sides.dtype), out=sides[0])  # A scalar is slower.
     shared *= sides[1]
     return shared
 
@@ -85,40 +87,48 @@ def nms(boxes: Array, class_id: Array, iou: float, limit: int) -> Array:
     Upright boxes (xyxy) get greedy NMS. Oriented ones (xywhr) get Fast NMS by ProbIoU, as their models are scored:
     there a box that is suppressed still suppresses others.
     """
-    is_greedy = boxes.shape[1] == 4
-    planes, class_id = _planes(boxes), class_id.astype(np.int32)
-    # IoU > t where the intersection exceeds t / (1 + t) of the two areas together.
-    shares = _area(planes) * (iou / (1 + iou))
+    return (_greedy_nms if boxes.shape[1] == 4 else _fast_nms)(boxes, class_id.astype(np.int32), iou, limit)[:limit]
+
+
+def _greedy_nms(boxes: Array, class_id: Array, iou: float, limit: int) -> Array:
+    planes = _planes(boxes)
+    shares = _area(planes) * (iou / (1 + iou))  # IoU > t where the intersection exceeds t / (1 + t) of both areas.
 
     def overlapping(rows: Array | slice, columns: Array | slice) -> Array:
-        over: Array = class_id[rows, None] == class_id[columns]
-        if is_greedy:
-            over &= _intersections(planes[:, rows], planes[:, columns]) > shares[rows, None] + shares[columns]
-        else:
-            over &= probiou(boxes[rows], boxes[columns]) >= iou
+        a, b = (planes[:, each] if isinstance(each, slice) else planes.take(each, axis=1) for each in (rows, columns))
+        over: Array = _intersections(a, b) > shares[rows][:, None] + shares[columns]
+        over &= class_id[rows][:, None] == class_id[columns]
         return over
 
-    first = slice(_BLOCK)
-    kept = _survivors(overlapping(first, first), is_greedy)
-    for start in range(_BLOCK, len(boxes), _BLOCK):
-        if len(kept) >= limit:
-            break
-        is_suppressed = _any(overlapping(kept if is_greedy else slice(start), slice(start, start + _BLOCK)))
-        block = start + np.flatnonzero(~is_suppressed) if is_greedy else np.arange(start, start + len(is_suppressed))
-        block = block[_survivors(overlapping(block, block), is_greedy)]
-        kept = np.concatenate([kept, block[~is_suppressed[block - start]]])
-    return kept[:limit]
+    kept = _survivors(overlapping(slice(_BLOCK), slice(_BLOCK)))
+    for start in range(_BLOCK, len(boxes), _WINDOW):
+        waiting, newly_kept = np.arange(start, min(start + _WINDOW, len(boxes))), kept
+        while len(kept) < limit and len(waiting := waiting[~_any(overlapping(newly_kept, waiting))]):
+            block, waiting = waiting[:_BLOCK], waiting[_BLOCK:]
+            newly_kept = block[_survivors(overlapping(block, block))]
+            kept = np.concatenate([kept, newly_kept])
+    return kept
+
+
+def _survivors(over: Array) -> Array:
+    """Cluster-NMS (Zheng et al.): in each round only the last one's survivors suppress, which settles on greedy NMS."""
+    over &= _IS_WORSE[: len(over), : len(over)]
+    survives = ~_any(over)
+    while (again := ~_any(over.compress(survives, axis=0))).tobytes() != survives.tobytes():
+        survives = again
+    return survives.nonzero()[0]
+
+
+def _fast_nms(boxes: Array, class_id: Array, iou: float, limit: int) -> Array:
+    kept = np.zeros(0, np.intp)
+    for start in range(0, len(boxes), _BLOCK):
+        if len(kept) < limit:
+            block, better = slice(start, start + _BLOCK), slice(start + _BLOCK)
+            over = (probiou(boxes[better], boxes[block]) >= iou) & (class_id[better, None] == class_id[block])
+            kept = np.concatenate([kept, start + np.flatnonzero(~_any(np.triu(over, 1 - start)))])
+    return kept
 
 
 def _any(over: Array) -> Array:
     in_column: Array = np.logical_or.reduce(over)
     return in_column
-
-
-def _survivors(over: Array, is_greedy: bool) -> Array:
-    """Cluster-NMS (Zheng et al.): in each round only the last one's survivors suppress, which settles on greedy NMS."""
-    over &= _IS_WORSE[: len(over), : len(over)]
-    survives = ~_any(over)
-    while is_greedy and (again := ~_any(over[survives])).tobytes() != survives.tobytes():
-        survives = again
-    return survives.nonzero()[0]

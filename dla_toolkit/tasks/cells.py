@@ -107,8 +107,9 @@ class HeadDecoder:
         bins = self._bin_weights.shape[1]
         if bins == 1:
             return boxes
-        powers = np.ascontiguousarray(boxes.reshape(-1, 4, bins).transpose(2, 0, 1)).reshape(bins, -1)
-        powers = np.exp(powers - powers.max(axis=0))
+        powers = boxes.reshape(-1, 4, bins).transpose(2, 0, 1).copy().reshape(bins, -1)
+        powers -= powers.max(axis=0)
+        np.exp(powers, out=powers)
         weighted, total = self._bin_weights @ powers
         distances: Array = (weighted / total).reshape(-1, 4)
         return distances

@@ -20,7 +20,12 @@ def plain_iou(a, b):
 
 
 @settings(max_examples=25)
-@given(st.integers(0, 400), st.integers(1, 3), st.sampled_from([0.0, 0.3, 0.7, 1.0]), st.sampled_from([5, 150, 999]))
+@given(
+    st.integers(0, 400) | st.just(700),
+    st.integers(1, 3),
+    st.sampled_from([0.0, 0.3, 0.7, 1.0]),
+    st.sampled_from([5, 150, 999]),
+)
 def test_nms_is_greedy_within_each_class(count, classes, iou, limit):
     random = np.random.default_rng(count)
     boxes = to_xyxy(random.uniform([0, 0, 20, 20], [60, 60, 40, 40], (count, 4)))
@@ -29,6 +34,14 @@ def test_nms_is_greedy_within_each_class(count, classes, iou, limit):
         if all(class_id[better] != class_id[index] or plain_iou(rows[better], box) <= iou for better in expected):
             expected.append(index)
     assert nms(boxes, class_id, iou, limit).tolist() == expected[:limit]
+
+
+def test_an_oriented_box_yields_to_any_better_one_of_its_class():
+    random = np.random.default_rng(0)
+    boxes, class_id = random.uniform([0, 0, 10, 10, 0], [90, 90, 30, 30, 3], (300, 5)), random.integers(0, 2, 300)
+    over = (probiou(boxes, boxes) >= 0.6) & (class_id[:, None] == class_id)
+    expected = [index for index in range(300) if not over[:index, index].any()]
+    assert nms(boxes, class_id, 0.6, 999).tolist() == expected != list(range(300))
 
 
 def test_probiou_is_one_less_the_hellinger_distance():
