@@ -1,6 +1,7 @@
 """Usage: conda_python.py VERSION ARCH PREFIX. Installs conda-forge's CPython for x86_64 or aarch64 Linux."""
 
 import asyncio
+import os
 import sys
 
 from rattler import VirtualPackage, install, solve
@@ -18,3 +19,4 @@ async def main(version: str, arch: str, prefix: str) -> None:
 
 
 asyncio.run(main(*sys.argv[1:]))
+os._exit(0)  # rattler's threads may outlive the interpreter's shutdown, which then aborts.
