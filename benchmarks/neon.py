@@ -24,7 +24,9 @@ def jobs(size: int) -> Iterator[tuple[str, float, list[Step]]]:
     pixel = 4 * size / 3  # Three channels take the room of four.
     quads, pick = (f"write_quads<{size}>", pixel), (f"PickingReader<Encoder<1, {int8}>, 3>::pick<3>", size)
     to_hwc4, to_planes = (
-        ("FixedPointNormalizer<16>", "FixedPointNormalizer<4>") if size == 1 else ["FloatNormalizer<false>"] * 2
+        ("FixedPointNormalizer<16, false>", "FixedPointNormalizer<4, false>")
+        if size == 1
+        else ["FloatNormalizer<false>"] * 2
     )
     yield f"float32 to {precision}:dla_linear", 4 + size, [encode]
     yield f"{precision}:dla_linear to float32", 4 + size, [decode]
@@ -38,6 +40,28 @@ def jobs(size: int) -> Iterator[tuple[str, float, list[Step]]]:
     yield f"RGB frame to {precision}:dla_linear", 1 + size, [(f"FramePacker<{to_planes} >::normalize", size)]
 
 
+def frame_jobs() -> Iterator[tuple[str, list[Step]]]:
+    """Two-tap resizing to a YOLO's dla_hwc4 input. Here a step's bytes are for each resized pixel."""
+
+    def taps(windows: int, levels: bool, even: bool, rows: int, stored: float) -> Step:
+        return f"TwoTaps<{windows}, {levels}, {even}>::resize_row<{rows}>".replace("True", "true").replace(
+            "False", "false"
+        ), stored
+
+    int8, fp16 = (
+        ("FramePacker<FixedPointNormalizer<16, true> >::normalize", 4),
+        ("FramePacker<FloatNormalizer<false> >::normalize", 8),
+    )
+    mix = "mix_colours", 4
+    yield "RGB at ratio 3, to int8", [taps(1, True, True, 1, 4), int8]
+    yield "RGB at ratio 3, to fp16", [taps(1, True, True, 1, 4), fp16]
+    yield "RGB at ratio 2, to int8", [taps(1, True, True, 2, 4), int8]
+    yield "RGB at ratio 2.275, to int8", [taps(1, True, False, 2, 4), int8]
+    yield "RGB at ratio 4.05, to int8", [taps(2, True, False, 2, 4), int8]
+    yield "NV12 at ratio 3, to int8", [taps(2, False, True, 1, 6), mix, int8]
+    yield "NV12 at ratio 2.275, to int8", [taps(2, False, False, 2, 4), taps(2, False, False, 1, 2), mix, int8]
+
+
 def output_of(command: list[str], text: str = "") -> str:
     return subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
 
@@ -45,10 +69,15 @@ def output_of(command: list[str], text: str = "") -> str:
 @cache
 def functions() -> dict[str, list[str]]:
     """The instructions and labels of each function, by its name with the namespace and return type left out."""
-    assembly = output_of([*COMPILE.split(), f"-I{NATIVE}", str(NATIVE / "pack" / "vector.cpp")])
+    assembly = "".join(
+        output_of([*COMPILE.split(), f"-I{NATIVE}", str(NATIVE / folder / "vector.cpp")])
+        for folder in ("pack", "resize")
+    )
     found = re.findall(r"^(_Z\S+):\n(.*?)\.cfi_endproc", assembly, re.MULTILINE | re.DOTALL)
     names = re.sub(
-        r"dla::pack::|\(dla::pack::Element\)|void ", "", output_of(["c++filt"], "\n".join(n for n, _ in found))
+        r"dla::(pack|resize)::|\(anonymous namespace\)::|\(dla::pack::Element\)|void ",
+        "",
+        output_of(["c++filt"], "\n".join(n for n, _ in found)),
     )
     bodies = (re.findall(r"^(?:\.L\d+:|\t[a-z].*)$", body, re.MULTILINE) for _, body in found)
     return dict(zip(names.splitlines(), bodies, strict=True))
@@ -74,7 +103,7 @@ def stored_bytes(loop: list[str]) -> int:
 def simulate(function: str) -> tuple[float, float, str]:
     """Cycles and instructions for each byte that a function's main loop stores, and the core whose model LLVM used."""
     (lines,) = (lines for name, lines in functions().items() if name.startswith(function))
-    loop = max(inner_loops(lines), key=stored_bytes)
+    loop = max((loop for loop in inner_loops(lines) if "\tld" in "".join(loop)), key=stored_bytes)
     command = ["llvm-mca", "-mtriple=aarch64", "-mcpu=cortex-a78", f"-iterations={ITERATIONS}"]
     result = output_of(command, "\n".join(loop))
     cycles = int(re.search(r"Total Cycles: +(\d+)", result)[1]) / ITERATIONS
@@ -86,6 +115,10 @@ def report() -> str:
     for name, moved, steps in [*jobs(2), *jobs(1)]:
         cycles, instructions = (sum(simulate(function)[i] * stored for function, stored in steps) for i in (0, 1))
         rows.append([name, f"{instructions:.2f}", f"{cycles:.2f}", f"{cycles / moved:.2f}"])
+    frames = [
+        [name, *(f"{sum(simulate(function)[i] * stored for function, stored in steps):.1f}" for i in (1, 0))]
+        for name, steps in frame_jobs()
+    ]
     model = simulate("write_quads<1>")[2]
     version = re.search(r"version (\S+)", output_of(["llvm-mca", "--version"]))[1]
     return f"""## NEON loops on Cortex-A78: an estimate
@@ -95,4 +128,6 @@ Nothing here was timed. These are the inner loops that GCC 11 emits for aarch64,
 has no caches and no memory, and the ends of rows are left out. Bytes are those read plus written.
 
 {table(["Job", "Instructions per value", "Cycles per value", "Cycles per byte"], rows)}
+
+{table(["Resizing a frame", "Instructions per resized pixel", "Cycles per resized pixel"], frames)}
 """

@@ -19,7 +19,7 @@ from dla_toolkit.compiler.numerics.int8_model import int8_policy
 from dla_toolkit.compiler.options import IoFormat, ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, HostGraph, Plan
 from dla_toolkit.compiler.rules import limits
-from dla_toolkit.data.images import ImageShape
+from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.layout import BLOCKED_FORMAT, HWC4_CHANNELS, Format
 from dla_toolkit.loadable.manifest import Binding

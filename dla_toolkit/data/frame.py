@@ -4,7 +4,7 @@ import copy
 import operator
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -68,6 +68,8 @@ class Frame:
         self.format = _ALIASES.get(name := str(format).lower(), name)
         check_choice("format", self.format, PIXEL_FORMATS)
         check_choice("matrix", matrix, ("bt601", "bt709"))
+        if not isinstance(full_range, bool | np.bool_):
+            raise InputError(f"full_range is True for luma from 0 to 255, or False for 16 to 235; got {full_range!r}.")
         if size is None and not (strides is None and offsets is None):
             raise InputError("strides and offsets describe a flat buffer, so they need size=(width, height) too.")
         self.matrix, self.full_range = matrix, bool(full_range)
@@ -77,12 +79,16 @@ class Frame:
         self.arrays = given if self.is_on_gpu else tuple(map(_host_array, given))
         planes = self.split([_stand_in(array) for array in given] if self.is_on_gpu else self.arrays)
         self.batch, self.height, self.width, _ = planes[0].shape
-        self.region = (0, 0, self.width, self.height) if region is None else _region(region, self.width, self.height)
+        self._region = (0, 0, *self.size) if region is None else _region(region, *self.size)
         self._planes = planes if self.is_viewable(self.arrays) and not self.is_on_gpu else None
 
     @property
     def size(self) -> tuple[int, int]:
         return self.width, self.height
+
+    @property
+    def region(self) -> Box:
+        return self._region
 
     @property
     def planes(self) -> tuple[Array, ...]:
@@ -122,6 +128,9 @@ class Frame:
             expected = "one flat buffer, if it has a size" if self._flat and not found else _expected(self.format)
             raise InputError(f"A frame of {self.format} is {expected}; got {shapes}.")
         return found
+
+    def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise TypeError("a Frame becomes one only by a model's preprocessing, on this machine. Give its pixels.")
 
     def __repr__(self) -> str:
         count = "" if self.batch == 1 else f"{self.batch} x "

@@ -10,8 +10,7 @@ import numpy as np
 from dla_toolkit._util.files import StrPath
 from dla_toolkit._util.options import option
 from dla_toolkit.data.frame import Frame
-from dla_toolkit.data.resizing import ImageShape as ImageShape
-from dla_toolkit.data.resizing import to_input
+from dla_toolkit.data.resizing import ImageShape, to_input
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import Tensor
 from dla_toolkit.loadable.preprocess import FRAME_CHANNELS, FrameKind, Preprocess
@@ -61,7 +60,7 @@ def as_frames(values: Array, tensor: Tensor, kind: FrameKind, preprocess: Prepro
 
 def load_image(path: StrPath, tensor: Tensor, preprocess: Preprocess | None) -> Array:
     """A picture file as one entry of a model's input, without the batch axis."""
-    preprocess = _required(preprocess, path)
+    preprocess = required(preprocess, Path(path).name)
     return _as_entry(open_picture(path, preprocess.white_level), tensor, preprocess)
 
 
@@ -73,7 +72,12 @@ class StoredPictures:
     def __init__(self, path: Path, tensor: Tensor, preprocess: Preprocess | None, reader: "PictureReader") -> None:
         from dla_toolkit.data.picture_files import count_pages
 
-        self._path, self._tensor, self._preprocess, self._reader = path, tensor, _required(preprocess, path), reader
+        self._path, self._tensor, self._preprocess, self._reader = (
+            path,
+            tensor,
+            required(preprocess, Path(path).name),
+            reader,
+        )
         ImageShape.of(tensor)
         self.shape = (count_pages(path), *(size or 0 for size in tensor.shape[-3:]))
         self.dtype = np.dtype(np.uint8 if tensor.dtype == "uint8" else np.float32)
@@ -90,10 +94,10 @@ class StoredPictures:
         return np.stack(list(self))
 
 
-def _required(preprocess: Preprocess | None, path: StrPath) -> Preprocess:
+def required(preprocess: Preprocess | None, what: str) -> Preprocess:
     if preprocess is None:
         raise InputError(
-            f"{Path(path).name} is a picture, but nothing says how pictures become this model's input. Give "
+            f"{what} is a picture, but nothing says how pictures become this model's input. Give "
             f"{option('preprocess', 'imagenet')} or {option('preprocess', 'yolo')}, or {option('resize')}, "
             f"{option('mean')} and {option('std')}; or give arrays (.npy)."
         )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dla_toolkit.data.images import ImageShape
+from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import Interface, Tensor
 from dla_toolkit.loadable.preprocess import Preprocess

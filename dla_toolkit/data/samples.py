@@ -12,7 +12,9 @@ from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text, shape_text
 from dla_toolkit.data import arrays, batches, images
 from dla_toolkit.data.arrays import StoredArray
+from dla_toolkit.data.frame import Frame
 from dla_toolkit.data.pixel_range import PixelRangeCheck
+from dla_toolkit.data.resizing import ImageShape, to_input
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import is_stored_examples
 from dla_toolkit.loadable.descriptor import unnamed_inputs_error
@@ -32,9 +34,9 @@ _Column = Array | StoredArray | images.StoredPictures
 class Samples:
     """Feeds by input name, in the model's shapes and types. Iterable again, unless its source is an iterator.
 
-    The source is a file, a folder, an array, a dict of arrays, or an iterable of those or of tuples in input order.
-    PyTorch's batches may hold labels too. Entries are regrouped into the model's batches, and a last short batch is
-    filled by repeating its entries.
+    The source is a file, a folder, an array, a Frame, a dict of those, or an iterable of those or of tuples in input
+    order. PyTorch's batches may hold labels too. Entries are regrouped into the model's batches, and a last short batch
+    is filled by repeating its entries.
 
     `names` has one name for each entry that the latest iteration has read so far: its file (`cal/a.png`), with its
     place if the file holds several (`cal/b.npy[3]`), or `sample 3` for data in memory. Filling adds no names.
@@ -119,6 +121,9 @@ class Samples:
         return [self._column(value, tensor) for value, tensor in zip(values, tensors, strict=True)]
 
     def _column(self, value: Any, tensor: Tensor) -> _Column:
+        if isinstance(value, Frame):
+            preprocess = self._interface.preprocess if tensor == self._interface.inputs[0] else None
+            return to_input(value, tensor, images.required(preprocess, "A Frame"))
         if not files.is_path(value):
             return value if isinstance(value, StoredArray) else as_array(value, f"The data for input {tensor.name!r}")
         path = _data_file(value)
@@ -168,14 +173,21 @@ class Samples:
                 f"{where} holds uint8 pixels, but input {tensor.name!r} takes real values. Give preprocessed float "
                 f"arrays or picture files, or build with {option('image_input')}."
             )
-        image = images.ImageShape.of(tensor)
-        bare_grey = kind == "grey" and column.shape[-2:] == (image.height, image.width)
-        return (image.height, image.width, *(() if bare_grey else (FRAME_CHANNELS[kind],))), True
+        image, shape = ImageShape.of(tensor), tuple(column.shape)
+        if kind == "grey" and (shape[-2:] == (image.height, image.width) or len(shape) < 3 or shape[-1] > 4):
+            return shape[-2:], True
+        return (*(shape[-3:-1] if len(shape) > 2 else (image.height, image.width)), FRAME_CHANNELS[kind]), True
 
     def _real(self, row: Array, tensor: Tensor, as_frame: bool) -> Array:
         kind, preprocess = self._interface.image_input, self._interface.preprocess
         if as_frame and kind and preprocess:
-            row = images.normalize(np.atleast_3d(row), kind, preprocess, images.ImageShape.of(tensor))
+            image, row = ImageShape.of(tensor), np.atleast_3d(row)
+            is_fitted = row.shape[:2] == (image.height, image.width)  # As submit takes it.
+            row = (
+                images.normalize(row, kind, preprocess, image)
+                if is_fitted
+                else to_input(Frame(row, kind), tensor, preprocess)[0]
+            )
         with np.errstate(over="ignore"):
             converted = row.astype(tensor.dtype, order="C")
         if converted.dtype.kind != "f" and not np.array_equal(converted, row):
@@ -231,7 +243,7 @@ def _data_file(source: files.StrPath) -> Path:
 def _items(source: Any, inputs: int) -> Iterable[Any]:
     if files.is_path(source):
         return folder_files(Path(source)) if files.as_path(source, "data").is_dir() else [_data_file(source)]
-    if isinstance(source, Mapping) or hasattr(source, "__array__"):
+    if isinstance(source, Mapping | Frame) or hasattr(source, "__array__"):
         return [source]
     if inputs > 1 and isinstance(source, tuple | list) and source and hasattr(source[0], "__array__"):
         return [source]  # One array for each input.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dla_toolkit.data import images
+from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.loadable.manifest import Interface, Tensor
 from dla_toolkit.types import Array, Feeds, Shape
 
@@ -58,7 +59,7 @@ def input_bounds(
             return tensor.test_value, tensor.test_value
         is_real = "float" in tensor.dtype
         if is_real and interface.preprocess and tensor == interface.inputs[0]:
-            image = images.ImageShape.of(tensor)
+            image = ImageShape.of(tensor)
             black_and_white = np.array([0, 255], np.uint8).repeat(image.channels).reshape(2, 1, 1, -1)
             return images.normalize(black_and_white, image.frame_kind, interface.preprocess, image)
         if samples:

@@ -16,6 +16,7 @@ from PIL import Image, ImageChops, ImageDraw
 from dla_toolkit._util import files
 from dla_toolkit._util.text import printable
 from dla_toolkit.data import images
+from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.evaluate.report import Evaluation
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.placement import Placement
@@ -92,7 +93,7 @@ class Gallery:
         tensor, preprocess = self._interface.inputs[0], self._interface.preprocess
         if not (preprocess or picture_size(self._interface)):
             return None
-        shape, values = images.ImageShape.of(tensor), inputs[tensor.name]
+        shape, values = ImageShape.of(tensor), inputs[tensor.name]
         values = values.reshape(-1, *values.shape[-3:])[0]
         if preprocess and values.dtype.kind == "f":
             pixels = images.as_frames(values, tensor, shape.frame_kind, preprocess)

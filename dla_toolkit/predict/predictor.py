@@ -16,7 +16,8 @@ from dla_toolkit._util.options import option
 from dla_toolkit._util.text import device_text, names_text, shape_text
 from dla_toolkit._util.values import checked
 from dla_toolkit.data.frame import Frame
-from dla_toolkit.data.images import ImageShape, open_picture
+from dla_toolkit.data.images import open_picture
+from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.loadable.manifest import Interface

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from msgspec.structs import replace
 
-from dla_toolkit.data.images import ImageShape
+from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.preprocess import PRESETS, Preprocess

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from dla_toolkit import Frame, InputError
+from dla_toolkit.data.samples import read_samples
+from dla_toolkit.loadable.manifest import Interface, Tensor
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import PRESETS
 
@@ -63,6 +66,7 @@ def test_a_frame_shows_what_its_memory_now_holds():
         (bytes(72), "nv12", {"size": (8, 6), "strides": [8]}, "2 plane"),
         (bytes(72), "rgb", {"strides": 12}, "need size"),
         (np.zeros((4, 6, 3)), "rgb", {}, "float64"),
+        (zeros(9, 8), "nv12", {"full_range": "limited"}, "True for"),
         (zeros(4, 6, 3), "nv21", {}, "one of rgb"),
         (zeros(4, 6, 3), "rgb", {"region": (0, 0, 7, 4)}, "not within the 6x4"),
         (zeros(4, 6, 3), "rgb", {"region": (2, 0, 2, 4)}, "empty"),
@@ -83,3 +87,16 @@ def test_a_region_is_placed_as_a_frame_of_its_size_is(preset, width, height):
     np.testing.assert_allclose(part.to_input(part.to_frame(boxes)), boxes, atol=1e-6)
     if preset != "imagenet":
         np.testing.assert_allclose(part.to_frame(boxes[0], clip=True), part.region, atol=1e-6)
+
+
+def test_frames_and_arrays_of_any_size_are_data_as_their_pictures_are(tmp_path):
+    pixels = BYTES[:3600].reshape(2, 30, 20, 3)
+    tensor = Tensor(name="x", shape=(2, 3, 8, 8), dtype="float32")
+    interface = Interface(inputs=(tensor,), outputs=(tensor,), preprocess=PRESETS["imagenet"], image_input="bgr")
+    for index, each in enumerate(pixels):
+        Image.fromarray(each).save(tmp_path / f"{index}.png")
+    (expected,) = read_samples(tmp_path, interface)
+    np.save(tmp_path / "frames.npy", pixels[..., ::-1])
+    for data in Frame(pixels, "rgb"), [Frame(each, "rgb") for each in pixels], tmp_path / "frames.npy":
+        (found,) = read_samples(data, interface)
+        np.testing.assert_array_equal(found["x"], expected["x"])
