@@ -20,9 +20,12 @@ Step = tuple[str, float]
 def jobs(size: int) -> Iterator[tuple[str, float, list[Step]]]:
     """Each job at one stored size: its name, the bytes that it reads and writes for each value, and its steps."""
     precision, blocked, int8 = ("int8", "chw32", "true") if size == 1 else ("fp16", "chw16", "false")
-    encode, decode = (f"DenseReader<Encoder<1, {int8}> >::read", size), (f"DenseWriter<Decoder<1, {int8}> >::write", 4)
+    encode, decode = (
+        (f"DenseReader<Encoder<1, {int8}, false> >::read", size),
+        (f"DenseWriter<Decoder<1, {int8}, false> >::write", 4),
+    )
     pixel = 4 * size / 3  # Three channels take the room of four.
-    quads, pick = (f"write_quads<{size}>", pixel), (f"PickingReader<Encoder<1, {int8}>, 3>::pick<3>", size)
+    quads, pick = (f"write_quads<{size}>", pixel), (f"PickingReader<Encoder<1, {int8}, false>, 3>::pick<3>", size)
     to_hwc4, to_planes = (
         ("FixedPointNormalizer<16, false>", "FixedPointNormalizer<4, false>")
         if size == 1
@@ -33,7 +36,7 @@ def jobs(size: int) -> Iterator[tuple[str, float, list[Step]]]:
     yield f"float32 to {blocked}", 4 + size, [encode, (f"write_pieces<{size}, UsualPlacement>", size)]
     yield f"{blocked} to float32", 4 + size, [(f"read_pieces<{size}, UsualPlacement, false>", size), decode]
     yield f"float32 NHWC to {blocked}", 4 + size, [encode, (f"write_regrouped<{size}>", size)]
-    yield f"float64 to {precision}:dla_linear", 8 + size, [(f"DenseReader<Encoder<2, {int8}> >::read", size)]
+    yield f"float64 to {precision}:dla_linear", 8 + size, [(f"DenseReader<Encoder<2, {int8}, false> >::read", size)]
     yield f"float32, 3 planes, to {precision}:dla_hwc4", 4 + pixel, [encode, quads]
     yield f"float32 NHWC, 3 channels, to {precision}:dla_hwc4", 4 + pixel, [pick, quads]
     yield f"RGB frame to {precision}:dla_hwc4", 1 + pixel, [(f"FramePacker<{to_hwc4} >::normalize", pixel)]

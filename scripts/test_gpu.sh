@@ -17,4 +17,4 @@ pytest=("$python" -m pytest --gpu -q -n auto --maxprocesses 8)
 # Python's frames, and with them arrays that a test expects to be freed.
 compute-sanitizer --tool memcheck --error-exitcode 1 --target-processes all --report-api-errors no \
   --show-backtrace device \
-  "${pytest[@]}" tests/cuda/test_{packing,submit,libraries}.py -k "not 4_gb and not pytorch_sample" "$@"
+  "${pytest[@]}" tests/cuda/test_{packing,frames,submit,libraries}.py -k "not 4_gb and not pytorch_sample" "$@"
