@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -213,13 +212,14 @@ def frames_table() -> str:
 
 
 def submit_table() -> str:
-    if not find_spec("cuda.bindings.cudla"):
-        return "This was not measured, since the installed cuda-bindings has no `cudla` module."
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "libcudla.so.1").symlink_to(virtual.library_path())
         search_path = os.pathsep.join(filter(None, [folder, os.environ.get("LD_LIBRARY_PATH")]))
         command = [sys.executable, "-m", "benchmarks.peers.cudla_sample"]
-        times = json.loads(subprocess.check_output(command, env={**os.environ, "LD_LIBRARY_PATH": search_path}))
+        done = subprocess.run(command, stdout=subprocess.PIPE, env={**os.environ, "LD_LIBRARY_PATH": search_path})
+    if done.returncode:  # Older cuda-bindings cannot run the peer. The other tables still stand.
+        return f"This was not measured: it failed with cuda-bindings {cuda.versions().bindings}."
+    times = json.loads(done.stdout)
     elapsed, cpu = next(iter(times.values()))
     return table(
         ["", "Elapsed", "Of the pattern's", "CPU time", "Of the pattern's"],

@@ -10,7 +10,8 @@ export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 
 "$python" -c "import cuda.bindings, cupy, torch"  # Or their tests would be skipped.
 scripts/build_native.sh "$python" build/gpu . -DDLA_WARNINGS_AS_ERRORS=OFF
-pytest=("$python" -m pytest --gpu -q -n auto --maxprocesses 8)
+# Those two folders use no CUDA, and import more packages.
+pytest=("$python" -m pytest --gpu -q -n auto --maxprocesses 8 --ignore tests/evaluate --ignore tests/predict)
 "${pytest[@]}" -m "not full" "$@"
 
 # The tests provoke failing driver calls on purpose, so only faults in memory count. Backtraces of the host would keep

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dla_toolkit import Frame, InputError, NonFiniteError, cuda
+from dla_toolkit import Frame, InputError, NonFiniteError, Predictor, build_loadable, cuda
 from dla_toolkit.data.frame import PIXEL_FORMATS
 from dla_toolkit.data.resizing import Fitting, ImageShape
 from dla_toolkit.loadable.layout import Layout
@@ -11,6 +11,7 @@ from dla_toolkit.loadable.preprocess import PRESETS
 from dla_toolkit.packing import make_packer
 from dla_toolkit.runtime.cuda.interop import StreamWork
 from dla_toolkit.runtime.cuda.resizing import GpuResizer
+from tests import yolos
 from tests.cuda.arrays import Mirror
 from tests.cuda.test_submit import on_gpu, written_late
 from tests.packing.frames import any_frame, any_preprocess, any_size
@@ -136,3 +137,16 @@ def test_frames_of_pytorch_and_cupy_give_arrays_of_theirs(open_hybrid, library):
         found = context.submit(given(there))
         assert type(found) is type(there)
         same(found.tolist(), context.submit(given(pixels)))
+
+
+@pytest.mark.slow
+def test_a_predictor_finds_the_same_in_a_gpu_frame(cuda_driver, tmp_path):
+    loadable = build_loadable(
+        yolos.HEADS["v5"](tmp_path / "m.onnx"), allow_host=True, preprocess="yolo", target="virtual"
+    )
+    frame = Frame(yolos.picture(300, 170), "rgb")
+    with Predictor(loadable, mode="hybrid", device="virtual") as predict:
+        expected = predict(frame)
+        assert len(expected)
+        for found in predict(twin(frame)), *predict.map([twin(frame)] * 3):
+            same(found.xyxy, expected.xyxy)
