@@ -17,7 +17,8 @@ bool is_sound(const Axis& axis, Index samples, int shift) {
   };
   return in_order({0, axis.first, axis.end, kMostPixels}) && axis.first < axis.end && in_order({0, shift, 1}) &&
          (axis.end - 1) >> shift < samples && in_order({1, axis.count, axis.size, kMostPixels}) &&
-         in_order({0, axis.offset, axis.size - axis.count}) && in_order({0, axis.step, 2 * kMostPixels * kOnePixel / axis.count}) &&
+         in_order({0, axis.offset, axis.size - axis.count}) &&
+         in_order({0, axis.step, 2 * kMostPixels * kOnePixel / axis.count}) &&
          in_order({axis.first * kOnePixel, axis.centre, axis.end * kOnePixel - (axis.count - 1) * axis.step});
 }
 
