@@ -49,7 +49,7 @@ def race(format: str, size: tuple[int, int], side: int, precision: str, antialia
         (job(), buffer.view(np.int8 if scale else np.float16) * np.float32(scale or 1))[1] for job in jobs.values()
     ]
     assert all(np.abs(result - results[-1]).mean() < 0.004 for result in results), (format, size)
-    times = side_by_side(jobs, rounds=7, summary=min)
+    times = side_by_side(jobs, rounds=15, summary=min, burst_s=0)
     return times.pop("ours"), min(times.values())
 
 
@@ -69,6 +69,7 @@ def report() -> str:
 A frame to a letterboxed, normalized `dla_hwc4` input, on one thread: our least time, and how many times as long OpenCV
 {cv2.__version__} takes by its fastest route, followed by our packing. It may resize YUV's planes first, is spared the
 padding, and antialiases with `INTER_AREA`. Target: {TARGET}x. Misses are in bold.
+At ratios of 1 and 2, OpenCV has shortcuts.
 
 {table(["Job", *FORMATS], rows)}
 """

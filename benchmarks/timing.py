@@ -12,9 +12,10 @@ def side_by_side(
     *,
     rounds: int = 9,
     summary: Callable[[list[float]], float] = statistics.median,
+    burst_s: float = _SHORTEST_BURST_S,
 ) -> dict[str, float]:
     """Seconds per call of each job. Jobs take turns in short warm bursts, so that a slow moment hits all alike."""
-    calls = {name: max(1, round(_SHORTEST_BURST_S / _burst(job, 1))) for name, job in jobs.items()}
+    calls = {name: max(1, round(burst_s / _burst(job, 1))) for name, job in jobs.items()}
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():
