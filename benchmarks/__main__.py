@@ -10,6 +10,7 @@ from pathlib import Path
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 _SECTION = re.compile(r"<!-- benchmark (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 NEEDS_A_GPU = {"gpu"}
+NEED_TRAINED_MODELS = {"int8_tasks", "int8_ablation"}
 
 
 def machine() -> str:
@@ -23,7 +24,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; default: all that need no GPU")
     parser.add_argument("--write", action="store_true", help=f"replace their sections of {PAGE.name}")
     arguments = parser.parse_args()
-    for name in arguments.names or [name for name in known if name not in NEEDS_A_GPU]:
+    skipped = NEEDS_A_GPU | (set() if "DLA_TOOLKIT_TRAINED" in os.environ else NEED_TRAINED_MODELS)
+    for name in arguments.names or [name for name in known if name not in skipped]:
         report = importlib.import_module(f"benchmarks.{name}").report().strip()
         section = f"{report}\n\nCommand: `python -m benchmarks {name}`. Host: {machine()}."
         print(section, end="\n\n", flush=True)

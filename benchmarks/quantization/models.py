@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.zoo import FOLDER, zoo_file
 
 CACHE = Path.home() / ".cache" / "dla_toolkit" / "trained"
-_PYTHON = FOLDER.parent / "zoo-venv" / "bin" / "python"
+ZOO_PYTHON = FOLDER.parent / "zoo-venv" / "bin" / "python"
 
 
 def trained_model(name: str) -> Path:
@@ -15,6 +15,6 @@ def trained_model(name: str) -> Path:
     path = CACHE / f"{name}.onnx"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        command = [_PYTHON, "-W", "ignore", "-m", "benchmarks.quantization.training", name, path]
+        command = [ZOO_PYTHON, "-W", "ignore", "-m", "benchmarks.quantization.training", name, path]
         subprocess.run(command, check=True, cwd=Path(__file__).resolve().parents[2])
     return path

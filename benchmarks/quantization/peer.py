@@ -12,6 +12,7 @@ from onnxruntime import quantization
 from dla_toolkit.onnx_session import open_session
 
 CALIBRATORS = ("MinMax", "Entropy", "Percentile")
+_PER_CHANNEL_OPSET = 13
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -23,13 +24,17 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def quantize(model, samples, calibrator):
+def quantize(model, samples, calibrator, *, convolutions_only=False):
     """Returns the Q/DQ model's bytes."""
+    loaded = onnx.load(model)
+    if loaded.opset_import[0].version < _PER_CHANNEL_OPSET:
+        loaded = onnx.version_converter.convert_version(loaded, _PER_CHANNEL_OPSET)
     with tempfile.TemporaryDirectory() as folder, _quietly():
         quantization.quantize_static(
-            onnx.load(model),
+            loaded,
             Path(folder) / "int8.onnx",
             _Reader(model, samples),
+            op_types_to_quantize=["Conv"] if convolutions_only else None,
             per_channel=True,
             calibrate_method=quantization.CalibrationMethod[calibrator],
             extra_options={"ActivationSymmetric": True, "WeightSymmetric": True},
@@ -43,7 +48,7 @@ def predictor(model):
 
     def predict(sample):
         outputs = session.run(None, {session.get_inputs()[0].name: sample})
-        return outputs[0] if len(outputs) == 1 else outputs
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     return predict
 

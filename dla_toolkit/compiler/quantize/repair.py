@@ -130,15 +130,17 @@ class Repair:
     def choose_weights(self, upgrades: Upgrades, *, may_fit: bool) -> QuantizedCandidate:
         """Settle how weights are rounded. With `may_fit`, they may also make up for the activations' errors."""
         unrounded = self.unrounded(upgrades)
-        methods: list[WeightMethod] = ["nearest", "gptq"]
         layers = (node for part in unrounded.rescaled.dla_graphs for node in int8_convolutions(part))
-        if may_fit and any(map(is_reconstructible, layers)):
-            methods.append("reconstruction")
+        margins_db: dict[WeightMethod, float] = {"nearest": 0.0, "gptq": 0.0}
+        if may_fit and any(is_reconstructible(node, self._objective.is_sparse) for node in layers):
+            margins_db["reconstruction"] = _RECONSTRUCTION_MARGIN_DB
+            if self._objective.is_sparse:  # There GPTQ alone gains nothing.
+                margins_db = {"nearest": 0.0, "reconstruction": 0.0}
         best_db, best = -math.inf, None
-        for method in methods:
+        for method, margin_db in margins_db.items():
             candidate = unrounded.with_weights(method, self._fitted, self._importance)
             score_db = self._trial(candidate, self.method, method)
-            if best is None or score_db > best_db + _RECONSTRUCTION_MARGIN_DB * (method == "reconstruction"):
+            if best is None or score_db > best_db + margin_db:
                 best_db, best, self.weights = score_db, candidate, method
         assert best is not None
         if may_fit and self._objective.is_sparse:

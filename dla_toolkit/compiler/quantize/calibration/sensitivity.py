@@ -22,6 +22,7 @@ from dla_toolkit.compiler.quantize.objective.loss import Objective
 from dla_toolkit.types import Array, Feeds
 
 _SAMPLES_FOR_EVEN_WEIGHTS = 8
+_LEAST_PEAK = 1e-12
 _CLIPPED_SHARE = 0.25  # Of a channel's peak in one sample. Lower values are many, and no good range clips them.
 
 
@@ -49,7 +50,7 @@ def sensitivities(plan: Plan, objective: Objective, samples: Sequence[Feeds]) ->
         tensors = runner.run(feeds)
         weights = objective.weights(runner.by_name(tensors))
         probes = {name: w * (2 * random.integers(2, size=w.shape, dtype=np.int8) - 1) for name, w in weights.items()}
-        backward.add(tensors, probes, with_places=objective.is_sparse)
+        backward.add(tensors, probes, is_sparse=objective.is_sparse)
     for found in backward.found:
         for totals in (found.noise, found.clipping):
             totals.update({name: total / len(samples) for name, total in totals.items()})
@@ -64,13 +65,13 @@ class _BackwardPass:
         self._stored = {value for part in plan.dla_graphs for value in needs_scale(part.model.graph)}
         self.found = [Sensitivity() for _ in plan.dla_graphs]
 
-    def add(self, tensors: Mapping[Key, Array], probes: Mapping[str, Array], *, with_places: bool) -> None:
+    def add(self, tensors: Mapping[Key, Array], probes: Mapping[str, Array], *, is_sparse: bool) -> None:
         """A gradient is known by name between parts and on the host, and by value inside a DLA part."""
         gradients: dict[Key, Array] = dict(probes.items())
         found = reversed(self.found)
         for part in reversed(self._plan.parts):
             if isinstance(part, DlaGraph):
-                self._through_dla(part, tensors, gradients, next(found), with_places)
+                self._through_dla(part, tensors, gradients, next(found), is_sparse)
             else:
                 self._through_host(part.model.graph, tensors, gradients)
 
@@ -88,14 +89,14 @@ class _BackwardPass:
         tensors: Mapping[Key, Array],
         gradients: dict[Key, Array],
         found: Sensitivity,
-        with_places: bool,
+        is_sparse: bool,
     ) -> None:
         graph, forward = part.model.graph, {key: x for key, x in tensors.items() if isinstance(key, ir.Value)}
 
         def finish(value: ir.Value) -> Array:
             gradient = _taken(gradients, value, forward[value])
             if value in self._stored:
-                _record(found, query.name_of(value), channel_rows(forward[value]), channel_rows(gradient), with_places)
+                _record(found, query.name_of(value), channel_rows(forward[value]), channel_rows(gradient), is_sparse)
             return gradient
 
         for binding, value in zip(part.outputs, graph.outputs, strict=True):
@@ -103,7 +104,7 @@ class _BackwardPass:
                 gradients[value] = binding.to_nchw(gradients.pop(binding.name))
         for node in reversed(graph):
             arriving = list(map(finish, node.outputs))
-            if with_places and node.op_type == "Conv":
+            if is_sparse and node.op_type == "Conv":
                 rows = channel_rows(arriving[0])
                 found.places.setdefault(query.name_of(node), []).append(np.einsum("cp,cp->p", rows, rows))
             for value, share in self._shares(node, arriving, forward):
@@ -128,20 +129,29 @@ def _accumulate(gradients: dict[Key, Array], key: Key, share: Array) -> None:
     gradients[key] = gradients[key] + share if key in gradients else share
 
 
-def _record(found: Sensitivity, name: str, rows: Array, gradient: Array, with_clipping: bool) -> None:
+def _record(found: Sensitivity, name: str, rows: Array, gradient: Array, is_sparse: bool) -> None:
     inwards = np.sign(rows)
     inwards *= gradient
     power = np.einsum("cp,cp->c", inwards, inwards).astype(np.float64)
-    if with_clipping and (peak := float(rows.max())) > 0:
-        # Where a map is smooth, neighbours are rounded the same way, and their errors add up more than noise does.
-        errors = rows * np.float32(MAX_CODE / peak)
-        errors -= np.rint(errors)
-        power = (power + 12 * np.einsum("cp,cp->c", errors, gradient).astype(np.float64) ** 2) / 2
     found.noise[name] = found.noise.get(name, 0) + power
-    if with_clipping:
-        large = np.flatnonzero(np.abs(rows) > _CLIPPED_SHARE * rows.max(axis=1, keepdims=True))
-        bins = large // rows.shape[1] * len(BIN_CENTRES) + bins_of(rows.take(large))
-        sums = np.bincount(bins, inwards.take(large), len(rows) * len(BIN_CENTRES)).reshape(len(rows), -1)
-        beyond = np.cumsum(sums[:, :0:-1], axis=1, dtype=np.float32)
-        errors = np.cumsum(beyond * np.diff(BIN_CENTRES)[::-1], axis=1)[:, ::-1]
-        found.clipping[name] = found.clipping.get(name, 0) + np.pad(np.float32(errors**2), [(0, 0), (0, 1)])
+    if is_sparse:
+        _record_coherent(found, name, rows, inwards, power)
+
+
+def _record_coherent(found: Sensitivity, name: str, rows: Array, inwards: Array, power: Array) -> None:
+    """An object's values are clipped together, and a smooth map's are rounded the same way. Such errors add up.
+
+    `inwards` is the gradient by each value's magnitude.
+    """
+    magnitudes, peaks = np.abs(rows), rows.max(axis=1, keepdims=True)
+    large = np.flatnonzero(magnitudes > _CLIPPED_SHARE * peaks)
+    bins = large // rows.shape[1] * len(BIN_CENTRES) + bins_of(rows.take(large))
+    sums = np.bincount(bins, inwards.take(large), len(rows) * len(BIN_CENTRES)).reshape(len(rows), -1)
+    beyond = np.cumsum(sums[:, :0:-1], axis=1, dtype=np.float32)
+    clipped = np.cumsum(beyond * np.diff(BIN_CENTRES)[::-1], axis=1)[:, ::-1]
+    found.clipping[name] = found.clipping.get(name, 0) + np.pad(clipped**2, [(0, 0), (0, 1)])
+    if (peak := float(peaks.max())) > _LEAST_PEAK:
+        magnitudes *= np.float32(MAX_CODE / peak)
+        magnitudes -= np.rint(magnitudes)
+        # One probe says little, so what it shows is averaged with white noise.
+        found.noise[name] += (12 * np.einsum("cp,cp->c", magnitudes, inwards).astype(np.float64) ** 2 - power) / 2

@@ -36,7 +36,8 @@ _EVEN_SHARE = 0.25  # Of the fit, spread over all positions whatever their impor
 _RARELY_PASSING = 0.01  # A channel that passes less than this share of its results keeps most of its bias.
 _GATE_STEEPNESS = 7.0
 _SPARSE_SHARE = 0.25
-_LEAST_MAP_TO_FIT = 7 * 7  # On smaller maps, what is learnt from a few dozen pictures does not carry over.
+# On smaller maps, what is learnt from a few dozen pictures does not carry over. A detector's hold several objects.
+_LEAST_MAP_TO_FIT, _LEAST_WEIGHTED_MAP_TO_FIT = 28 * 28, 7 * 7
 
 
 class Rounded(NamedTuple):
@@ -67,12 +68,16 @@ def int8_convolutions(part: DlaGraph) -> list[ir.Node]:
     ]
 
 
-def is_reconstructible(node: ir.Node) -> bool:
+def is_reconstructible(node: ir.Node, is_weighted: bool) -> bool:
     """On a small map only the bias is fitted, and only if no activation follows: one would ignore most places."""
     if node.op_type != "Conv" or np.mean(np.asarray(constant(node.inputs[1])) == 0) >= _SPARSE_SHARE:
         return False
     is_linear = bool(np.isinf(relevant_interval(node.outputs[0])).all())
-    return _map_size(node) >= _LEAST_MAP_TO_FIT or (is_linear and _map_size(node) > 1)
+    return _is_large(node, is_weighted) or (is_linear and _map_size(node) > 1)
+
+
+def _is_large(node: ir.Node, is_weighted: bool) -> bool:
+    return _map_size(node) >= (_LEAST_WEIGHTED_MAP_TO_FIT if is_weighted else _LEAST_MAP_TO_FIT)
 
 
 def _map_size(node: ir.Node) -> int:
@@ -98,7 +103,7 @@ def round_all(
     wanted = {node for part in plan.dla_graphs for node in int8_convolutions(part)}
     if method == "nearest":
         return {node: round_to_nearest(node).bounded(node, scales) for node in wanted}
-    fitted = set(filter(is_reconstructible, wanted)) if method == "reconstruction" else set()
+    fitted = {node for node in wanted if method == "reconstruction" and is_reconstructible(node, bool(importance))}
     steps = steps_of(plan, by_layer=True)
     last_reader = {key: step for step in steps for key in (*step.outputs, *step.inputs)}
     exact: dict[Key, list[Array]] = {name: [feeds[name] for feeds in samples] for name in samples[0]}
@@ -167,7 +172,7 @@ def round_layer(
         passing = _passing(node, np.maximum(wanted, wanted - errors)).reshape(residual.shape)
         errors, seen = errors.reshape(residual.shape), (passing @ shares)[..., None] + _RARELY_PASSING
         offset = ((errors * passing) @ shares)[..., None] / seen
-        if _map_size(node) >= _LEAST_MAP_TO_FIT:
+        if _is_large(node, bool(importance)):
             residual = (errors - offset) * passing * (roots / np.sqrt(seen))
     patches -= mean_patch
     result = gptq_weights(weights, patches * roots, residual, input_scale, effective, is_fit=bool(targets))

@@ -1,0 +1,41 @@
+"""What INT8 costs trained models in their own tasks, beside ONNX Runtime's quantizer and AIMET."""
+
+import logging
+
+from benchmarks.quantization import tasks
+from benchmarks.timing import table
+
+_HEADER = ("Model", "Metric", "Float", "ONNX Runtime", "AIMET", "Ours", "Our agreement", "Confidence shift", "Time")
+
+
+def row(name, case):
+    loadable, ours, _ = tasks.ours(case)
+    peers = [tasks.theirs(case, loadable, quantize) for quantize in (tasks.onnx_runtime, tasks.aimet)]
+    return (
+        name,
+        ours.metric,
+        f"{ours.float:.1f}",
+        *(f"{each.difference:+.2f}" if each is not None else "failed" for each in peers),
+        f"{ours.difference:+.2f} ({ours.interval[0]:+.1f} to {ours.interval[1]:+.1f})",
+        *tasks.figures(loadable, ours),
+    )
+
+
+def report() -> str:
+    logging.getLogger("dla_toolkit").setLevel(logging.ERROR)
+    tuned, kept_out = (
+        table(_HEADER, (row(name, case) for name, case in cases.items() if case.model))
+        for cases in (tasks.TUNED_ON, tasks.KEPT_OUT)
+    )
+    return f"""## INT8 by the task
+
+Differences from float, in points, of default builds on the virtual DLA. All calibrate on {tasks.SAMPLES} of COCO's
+training pictures and are scored on 128 others, by labels or else by [agreement](evaluating.md). ONNX Runtime (MinMax,
+convolutions only) and AIMET (`tf_enhanced`) keep the decoding in float and tie no ranges. Time is estimated, against
+plain INT8. Targets: within one point (depth: 3), a shift under 0.01, and at most 1.15x the time.
+
+{tuned}
+
+These took no part in choosing any method or constant:
+
+{kept_out}"""
