@@ -77,7 +77,6 @@ def fastestdet_cells(outputs):
 def test_an_unknown_head_keeps_its_confident_cells(name, options, read, shared_data, tmp_path):
     model = shared_data / "models" / f"{name}.onnx"
     scores, boxes = confident_cells(model, *built(model, tmp_path, **options), read)
-    print(len(scores), scores.mean(), scores.std(), boxes.std())
     assert len(scores) >= 8
     assert abs(scores.mean()) < 0.02
     assert scores.std() < 0.05

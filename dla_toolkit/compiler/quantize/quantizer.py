@@ -122,7 +122,7 @@ class Quantizer:
         except DoesNotFitError:
             return None
         ms, fp16_ms = self._repair.ms(built.candidate), self._ms(Upgrades(self._constraints.everything()))
-        if not self._options.max_ms and not cost.is_nearer_int8(ms, self._ms(Upgrades()), fp16_ms):
+        if not self._options.max_ms and not cost.is_nearer_int8(ms, self._plain_ms, fp16_ms):
             log.info("That takes an estimated %.3g ms, and FP16 %.3g ms: too much to do unasked.", ms, fp16_ms)
             return None
         self._built = built
@@ -143,6 +143,7 @@ class Quantizer:
 
     def _result(self) -> Quantized:
         (upgrades, candidate), options, repair = self._built, self._options, self._repair
+        self._require_within_time(ms := repair.ms(candidate))
         result, method = candidate.as_plan(), repair.method_for(upgrades)
         cache = report.calibration_cache(self._plan, candidate, [each.true_scales(method) for each in self._selectors])
         recipes = files.to_json(
@@ -160,8 +161,8 @@ class Quantizer:
             restructured_layers=[name for recipe in candidate.recipes for name in recipe.restructured_layers],
             scores={name: score(options.metric, plan) for name, plan in plans.items() if options.metric},
             recipes_sha256=sha256(recipes),
-            ms=repair.ms(candidate),
-            plain_ms=self._ms(Upgrades()),
+            ms=ms,
+            plain_ms=self._plain_ms,
             trade=self._trade,
             silent_classes=self._excitation.silent_classes,
             silent_outputs=self._excitation.silent_outputs if self._has_data else (),
@@ -258,7 +259,7 @@ class Quantizer:
         start = upgrades = self._start()
         repair = self._repair
         if chooses_ranges:
-            most_ms = min(cost.MOST_TIME_FOR_ACCURACY * self._ms(start), options.max_ms or math.inf)
+            most_ms = min(cost.MOST_TIME_FOR_ACCURACY * self._start_ms, options.max_ms or math.inf)
             upgrades = repair.choose_ranges(start, most_ms)
             self._observer.add_all(held_out)
             if len(held_out) <= FEW_HELD_OUT:  # With so little data, the ranges cannot do without any of it.
@@ -277,14 +278,20 @@ class Quantizer:
 
     def _start(self) -> Upgrades:
         """Begin the repair, with the layers that must be FP16."""
-        start, most_ms = Upgrades(self._fp16), self._options.max_ms
+        start = Upgrades(self._fp16)
         self._repair = Repair(self._constraints, self._reference, self._selectors, self._samples, self._method)
-        if most_ms and (ms := self._repair.ms(self._repair.unrounded(start))) > most_ms:
-            raise DoesNotFitError(
-                f"The fastest INT8 build takes an estimated {ms:.3g} ms, more than {option('max_ms', most_ms)} allows. "
-                "The estimate command shows which layers take the time."
-            )
+        self._start_ms = self._repair.ms(self._repair.unrounded(start))
+        # The scale layers that gates need are known only once there are ranges, and plain INT8 has them too.
+        self._plain_ms = self._start_ms - (self._ms(start) - self._ms(Upgrades()))
+        self._require_within_time(self._start_ms)
         return start
+
+    def _require_within_time(self, ms: float) -> None:
+        if self._options.max_ms and ms > self._options.max_ms:
+            raise DoesNotFitError(
+                f"The fastest INT8 build takes an estimated {ms:.3g} ms, more than "
+                f"{option('max_ms', self._options.max_ms)} allows. Run estimate to see which layers take it."
+            )
 
     def _search(
         self, first: Quantization, evaluator: Evaluator, fault_of: Callable[[Plan], str | None] = lambda _: None
