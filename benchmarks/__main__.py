@@ -10,7 +10,7 @@ from pathlib import Path
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 _SECTION = re.compile(r"<!-- benchmark (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 NEEDS_A_GPU = {"gpu"}
-NEED_TRAINED_MODELS = {"int8_tasks", "int8_ablation"}
+NEED_TRAINED_MODELS = {"int8_tasks", "int8_ablation", "predictor_accuracy"}
 
 
 def machine() -> str:
