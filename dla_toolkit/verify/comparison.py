@@ -1,4 +1,4 @@
-"""One tensor's results against its references, and the verdict. docs/verifying.md gives the bars and their reasons."""
+"""One tensor's results against its references, and the verdict. docs/verifying.md gives the thresholds."""
 
 import math
 from collections.abc import Mapping

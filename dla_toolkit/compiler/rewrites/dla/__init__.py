@@ -1,4 +1,4 @@
-"""Rewrites that bring a model within DLA's limits. docs/rewrites.md lists them, and says how to add one."""
+"""Rewrites that bring a model within DLA's limits. See docs/rewrites.md and, to add one, docs/contributing.md."""
 
 from collections.abc import Container
 
