@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME...] [--write]: runs benchmarks, and puts their sections in docs/performance.md."""
+"""python -m benchmarks [NAME...] [--write]: runs benchmarks, and puts each section on the page that has it."""
 
 import argparse
 import importlib
@@ -7,7 +7,7 @@ import platform
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+PAGES = [Path(__file__).resolve().parents[1] / name for name in ("docs/performance.md", "benchmarks/README.md")]
 _SECTION = re.compile(r"<!-- benchmark (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 NEEDS_A_GPU = {"gpu"}
 NEED_TRAINED_MODELS = {"int8_tasks", "int8_ablation", "predictor_accuracy"}
@@ -19,10 +19,10 @@ def machine() -> str:
 
 
 def main() -> None:
-    known = _SECTION.findall(PAGE.read_text())
+    known = [name for page in PAGES for name in _SECTION.findall(page.read_text())]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; default: all that need no GPU")
-    parser.add_argument("--write", action="store_true", help=f"replace their sections of {PAGE.name}")
+    parser.add_argument("--write", action="store_true", help="replace their sections of the pages")
     arguments = parser.parse_args()
     skipped = NEEDS_A_GPU | (set() if "DLA_TOOLKIT_TRAINED" in os.environ else NEED_TRAINED_MODELS)
     for name in arguments.names or [name for name in known if name not in skipped]:
@@ -35,7 +35,8 @@ def main() -> None:
 
 def write_section(name: str, section: str) -> None:
     new = f"<!-- benchmark {name} -->\n{section}\n<!-- end -->"
-    PAGE.write_text(_SECTION.sub(lambda old: new if old[1] == name else old[0], PAGE.read_text()))
+    for page in PAGES:
+        page.write_text(_SECTION.sub(lambda old: new if old[1] == name else old[0], page.read_text()))
 
 
 if __name__ == "__main__":
