@@ -1,1 +1,1 @@
-"""Side-by-side measurements. Each module's `report()` is one section of docs/performance.md."""
+"""Side-by-side measurements. Each module's `report()` is one section of README.md or docs/performance.md."""

@@ -41,6 +41,7 @@ def one_model(model: Path, folder: Path) -> dict[str, float]:
     ready, built, given = folder / "ready", folder / "built", folder / "in.npy"
     lines = {
         "check": ["check", model, "--allow-host"],
+        "estimate": ["estimate", model, "--allow-host"],
         "prepare": ["prepare", model, "--allow-host", "-o", ready],
         "build-loadable (prepared)": ["build-loadable", ready, "--target", "virtual", "-o", built],
         "inspect": ["inspect", built],
@@ -64,7 +65,7 @@ def report() -> str:
     rows = [[label, *(duration(column[label]) for column in columns)] for label in columns[0]]
     return f"""## Commands
 
-Start-up, in turns. Target: at most 1.5x `import numpy`.
+Start-up, in turns.
 
 {start_up()}
 

@@ -63,6 +63,6 @@ def report() -> str:
         "## What compiling for time gains\n\n"
         "**These are estimates, not times measured on a DLA**, in milliseconds on one core of an AGX Orin at MAXN, "
         f'by the model that the compiler also chooses by. "Before" is what commit {BASELINE} prepares, with its '
-        "`dla_linear` inputs. Neither side has the changes that calibration data can bring for accuracy. Target: 1.25x "
-        "in INT8 by the geometric mean, and none slower.\n\n" + table(header, rows)
+        "`dla_linear` inputs. Neither side has the changes that calibration data can bring for accuracy.\n\n"
+        + table(header, rows)
     )

@@ -66,8 +66,7 @@ def report() -> str:
         "## Survey of architectures\n\n"
         f"`check --allow-host` predicts this for {len(results)} untrained timm and Ultralytics exports, on JetPack 6.2 "
         f"in FP16. {len(plain)} are purely convolutional: every convolution and matrix product has constant weights. "
-        f"**{share} of those ({share / len(plain):.1%}) are one loadable** with at least 99% of their MACs. The target "
-        "is 90%.\n\n"
+        f"**{share} of those ({share / len(plain):.1%}) are one loadable** with at least 99% of their MACs.\n\n"
         f"One loadable and no host part: {names(with_host=False)}.\n\n"
         f"One loadable, with the decoding or last layers on the host: {names(with_host=True)}.\n\n"
         + table(header, map(_row, rest))
