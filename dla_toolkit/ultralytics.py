@@ -20,6 +20,7 @@ from dla_toolkit.loadable.bundle import FOLDER_MANIFEST, Loadable, manifest_path
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.options import ContextOptions
+from dla_toolkit.tasks.plain import is_detr
 from dla_toolkit.types import Array
 
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ class YOLO(ultralytics.YOLO):  # type: ignore[misc]
         if not self.context:
             return super().task_map
         interface = self.context.interface
-        tasks = ultralytics.RTDETR.task_map.fget(self) if _is_detr(interface) else super().task_map
+        tasks = ultralytics.RTDETR.task_map.fget(self) if is_detr(interface.metadata) else super().task_map
         if self.task in tasks and _scales_as_ultralytics(interface):
             tasks[self.task]["predictor"] = _keeping_pixels(tasks[self.task]["predictor"])
         return tasks
@@ -206,7 +207,7 @@ def _has_head(interface: Interface, task: str) -> bool:
         return False
     keypoints = int(np.prod(_literal(interface, "kpt_shape", 0)))
     extra = others[0][1] if others else {"detect": 0, "pose": keypoints, "obb": 1}[task]
-    if _is_detr(interface):
+    if is_detr(interface.metadata):
         return first[2] in (6, 4 + classes)
     if _literal(interface, "end2end", False) or _literal(interface, "args", {}).get("nms"):
         return first[2] == 6 + extra
@@ -217,10 +218,6 @@ def _scales_as_ultralytics(interface: Interface) -> bool:
     """Whether a frame of the input's size becomes RGB from 0 to 1, uncropped."""
     spec = interface.preprocess
     return bool(spec and (spec.channels, {*spec.mean}, {*spec.std}, spec.crop_fraction) == ("rgb", {0}, {1}, 1))
-
-
-def _is_detr(interface: Interface) -> bool:
-    return "RTDETR" in interface.metadata.get("head", "")
 
 
 def _literal(interface: Interface, key: str, default: Any) -> Any:

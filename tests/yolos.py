@@ -46,7 +46,10 @@ def _saved(net, path, outputs, metadata):
 def yolov8(
     path, kind="detect", *, classes=3, bins=4, top=None, size=SIZE, batch=1, metadata=None, spoil=None, split=False
 ):
-    """With `bins=1` and `top`, it is YOLO26's end-to-end head. `spoil` changes the boxes. `split` cuts the body."""
+    """With `bins=1` and `top`, it is YOLO26's end-to-end head. `spoil` changes the boxes. `split` cuts the body.
+
+    With a form of boxes as `top`, it gives every cell's best class, as an export for DeepStream does.
+    """
     net = Tiny()
     maps = _features(net, size, batch, split)
     cells, strides = _cells(maps)
@@ -55,7 +58,7 @@ def yolov8(
         shares = net.Softmax(net.Transpose(net.Reshape(sides, [batch, 4, bins, -1]), perm=[0, 2, 1, 3]), axis=1)
         sides = net.Reshape(net.Conv(shares, np.arange(bins, dtype=np.float32).reshape(1, bins, 1, 1)), [batch, 4, -1])
     before, after = net.split(sides, [2, 2])
-    count = {"detect": 0, "segment": PROTOTYPES, "pose": 6, "obb": 1}[kind]
+    count = {"detect": 0, "segment": PROTOTYPES, "pose": 6, "bare pose": 6, "obb": 1}[kind]
     extras = [_joined(net, [net.conv(each, count) for each in maps])] if count else []
     centres = net.Mul(net.Sub(after, before), 0.5)
     if kind == "obb":
@@ -67,8 +70,11 @@ def yolov8(
         points, seen = net.split(net.Reshape(extras[0], [batch, 2, 3, -1]), [2, 1], axis=2)
         points = net.Mul(net.Add(net.Mul(points, 2.0), cells), strides)
         extras = [net.Reshape(net.Concat(points, net.Sigmoid(seen), axis=2), [batch, 6, -1])]
+    if kind == "bare pose":
+        points = net.Add(net.Mul(net.Reshape(extras[0], [batch, 3, 2, -1]), 2.0), cells)
+        extras = [net.Reshape(net.Mul(points, strides), [batch, 6, -1])]
     halves = net.Add(centres, cells + 0.5), net.Add(before, after)
-    if top:
+    if top and top != "xywh":
         halves = net.Sub(cells + 0.5, before), net.Add(after, cells + 0.5)
     boxes = net.Mul(net.Concat(*halves, axis=1), strides)
     scores = net.Sigmoid(_joined(net, [_scores(net, each, classes) for each in maps]))
@@ -81,6 +87,9 @@ def yolov8(
 
 def _best(net, table, classes, top):
     boxes, scores = net.split(net.Transpose(table, perm=[0, 2, 1]), [4, classes], axis=2)
+    if top in ("xyxy", "xywh"):
+        class_id = net.Cast(net.ArgMax(scores, axis=2), to=ir.DataType.FLOAT)
+        return net.Concat(boxes, net.ReduceMax(scores, axes=[2]), class_id, axis=2)
     confidence, index = net.editor.add_node("TopK", [net.Reshape(scores, [1, -1]), [top]], {}, outputs=2).outputs
     count = np.array([classes], np.int64)
     boxes = net.Gather(boxes, net.Reshape(net.Div(index, count), [-1]), axis=1)

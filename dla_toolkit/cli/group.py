@@ -91,6 +91,9 @@ class _Commands(click.Group):
             message, status, as_json = str(error), MachineError.exit_status, False  # It may be stdout that failed.
         except DlaError as error:
             message, status = str(error), error.exit_status
+        except ModuleNotFoundError as error:  # An install that only runs models has few of our dependencies.
+            message = f"This command needs a package that is missing: {error}. Install dla_toolkit without --no-deps."
+            status = MachineError.exit_status
         except MemoryError:
             message, status = "Out of memory. Try a smaller batch or input shape.", MachineError.exit_status
         except KeyboardInterrupt:

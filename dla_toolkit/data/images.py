@@ -104,8 +104,14 @@ def required(preprocess: Preprocess | None, what: str) -> Preprocess:
     return preprocess
 
 
-def _as_entry(picture: "Image.Image", tensor: Tensor, preprocess: Preprocess) -> Array:
-    """Unless the input has four channels, a picture's alpha is dropped."""
+def picture_frame(picture: "Image.Image", tensor: Tensor) -> Frame:
+    """A Pillow picture as a frame for that input. Unless the input has four channels, its alpha is dropped."""
+    if picture.mode.startswith(("I", "F")):  # Pillow would clip it at 255.
+        raise InputError(f"The picture's mode, {picture.mode}, is over 8 bits deep. Give its path, or scale it first.")
     kind = ImageShape.of(tensor).frame_kind
-    entry: Array = to_input(Frame(np.atleast_3d(np.asarray(picture.convert(_MODE[kind]))), kind), tensor, preprocess)[0]
+    return Frame(np.atleast_3d(np.asarray(picture.convert(_MODE[kind]))), kind)
+
+
+def _as_entry(picture: "Image.Image", tensor: Tensor, preprocess: Preprocess) -> Array:
+    entry: Array = to_input(picture_frame(picture, tensor), tensor, preprocess)[0]
     return entry

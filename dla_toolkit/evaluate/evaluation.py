@@ -27,9 +27,10 @@ from dla_toolkit.loadable.task import DETECTORS, SelectionRule, TaskKind, TaskSp
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.options import BY_NAME, ContextOptions
 from dla_toolkit.runtime.run_files import as_tuple, interface_of
+from dla_toolkit.tasks.decoding import check_decoder, users_rule
 from dla_toolkit.tasks.labels import Labels, read_labels
 from dla_toolkit.tasks.labels.data_yaml import DataYaml, is_yaml
-from dla_toolkit.tasks.labels.names import given_names, renamed
+from dla_toolkit.tasks.labels.names import GivenNames, given_names, renamed
 from dla_toolkit.tasks.metrics import DetectionTally, TaskTally, tally_for
 from dla_toolkit.tasks.metrics.detection import UsersDecoder
 from dla_toolkit.tasks.plain import picture_size
@@ -39,7 +40,6 @@ from dla_toolkit.verify.references import options_for
 if TYPE_CHECKING:
     from dla_toolkit.remote.client import RemoteSource
 
-_Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 _Drop = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
@@ -65,7 +65,7 @@ def evaluate_loadable(
     labels: files.StrPath | None = None,
     *,
     task: TaskKind | None = None,
-    names: files.StrPath | Sequence[str] | None = None,
+    names: GivenNames = None,
     confidence: float = 0.25,
     iou: float = 0.7,
     decode: UsersDecoder | None = None,
@@ -90,10 +90,8 @@ def evaluate_loadable(
     check_outputs([(html, PAGE)], [loadable, model, data, labels, names])
     if is_yaml(data):
         data, labels = DataYaml.read(Path(data)).pictures(), labels or data
-    if not (decode is None or callable(decode)):
-        raise InputError(f"decode is a function of the model's outputs; got {decode!r:.80}.", option="decode")
-    rule = SelectionRule(confidence=checked("confidence", confidence, _Fraction), iou=checked("iou", iou, _Fraction))
-    max_drop = checked("max_drop", max_drop, _Drop | None)
+    check_decoder(decode)
+    rule, max_drop = users_rule(confidence, iou), checked("max_drop", max_drop, _Drop | None)
     question = Question(model, data, labels, task, given_names(names), rule, decode, max_drop, html)
     opened = Loadable.open(loadable)
     if remote is not None:

@@ -114,11 +114,13 @@ class TaskSpec(_Record, frozen=True, kw_only=True):
     channels_last: bool = False
     scores: Literal["probabilities", "logits", "labels"] = "probabilities"
 
-    boxes: Literal["xywh", "xyxy", "raw"] = "xywh"
-    """Raw boxes are still to be decoded, as `head` says."""
+    boxes: Literal["xywh", "xyxy", "fractions", "raw"] = "xywh"
+    """Fractions are xywh, of the input's size. Raw boxes are still to be decoded, as `head` says."""
     objectness: bool = False
     keypoint_shape: tuple[_Size, _Size] | None = None
     selects: bool = False
+    keeps_every_cell: bool = False
+    """The graph selects only each cell's best class, as exports for DeepStream do, so NMS is still to come."""
     numbered_rows: _Count = 0
     """The batch's size, if as in YOLOv7 its detections share a table of picture number, box, class and confidence."""
     selection: SelectionRule | None = None

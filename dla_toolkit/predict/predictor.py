@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -16,28 +15,33 @@ from dla_toolkit._util.options import option
 from dla_toolkit._util.text import device_text, names_text, shape_text
 from dla_toolkit._util.values import checked
 from dla_toolkit.data.frame import Frame
-from dla_toolkit.data.images import open_picture
+from dla_toolkit.data.images import open_picture, picture_frame
 from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import Preprocess
-from dla_toolkit.loadable.task import DETECTORS, SelectionRule, TaskKind, TaskSpec, stated_names
+from dla_toolkit.loadable.task import DETECTORS, TaskKind, TaskSpec, stated_names
 from dla_toolkit.predict.packed import PackedHead, Passing, is_packed_at_end, without_tail
 from dla_toolkit.runtime.options import PoolOptions
 from dla_toolkit.runtime.pool import Pool
-from dla_toolkit.tasks.decoding import CellDecoder, TableDecoder, decode_plain, select, table_of
-from dla_toolkit.tasks.labels.names import given_names, renamed
+from dla_toolkit.tasks.decoding import (
+    CellDecoder,
+    TableDecoder,
+    check_decoder,
+    decode_plain,
+    select,
+    table_of,
+    users_rule,
+)
+from dla_toolkit.tasks.labels.names import GivenNames, given_names, renamed
 from dla_toolkit.tasks.plain import with_implied_preprocess
 from dla_toolkit.tasks.results import Detections, Prediction
 from dla_toolkit.types import Array
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
-_Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Predictor:
@@ -56,23 +60,20 @@ class Predictor:
         decode: Callable[[Any], Any] | None = None,
         max_detections: int = 300,
         task: TaskKind | None = None,
-        names: files.StrPath | Sequence[str] | None = None,
+        names: GivenNames = None,
         **options: "Unpack[PoolOptions]",
     ) -> None:
-        self._rule = SelectionRule(
-            confidence=checked("confidence", confidence, _Fraction),
-            iou=checked("iou", iou, _Fraction),
-            limit=checked("max_detections", max_detections, _Count),
-        )
-        if decode is not None and not callable(decode):
-            raise InputError(f"decode is a function of the model's outputs; got {decode!r:.80}.", option="decode")
+        self._rule = users_rule(confidence, iou, max_detections)
+        check_decoder(decode)
         self.loadable, self.interface, self.preprocess = _taking_frames(Loadable.open(loadable))
         first, self._decode = self.interface.inputs[0], decode
         image, self._batch = ImageShape.of(first), (first.shape[0] or 1) if len(first.shape) == 4 else 1
         self._placement = functools.lru_cache(maxsize=64)(
             functools.partial(Placement.of, self.preprocess, input_size=(image.width, image.height))
         )
-        open_pool = functools.partial(Pool, cores=[cores] if isinstance(cores, int) else cores, **options)
+        open_pool = functools.partial(
+            Pool, cores=cores if cores is None or isinstance(cores, Iterable) else [cores], **options
+        )
         asked = None if task is None else checked("task", task, TaskKind)
         found, given = self.interface.task if decode else self._task(asked, open_pool), given_names(names)
         self.task = renamed(found, given) if found and not decode else found
@@ -142,7 +143,8 @@ class Predictor:
 
         def batches() -> Iterator[Any]:
             own = (_copied(each) if self._batch > 1 else each for each in map(self._as_frame, frames))
-            while batch := list(itertools.islice(own, self._batch)):
+            for batch in _batched(own, self._batch):
+                _check_distinct(batch)
                 waiting.append([self._place(frame) for frame in batch])
                 yield (self._filled(batch),)
 
@@ -154,8 +156,7 @@ class Predictor:
             frame = given
         elif files.is_path(given) or hasattr(given, "getbands"):
             picture = open_picture(given, self.preprocess.white_level) if files.is_path(given) else given
-            kind = ImageShape.of(self.interface.inputs[0]).frame_kind
-            frame = Frame(np.asarray(picture.convert({"grey": "L"}.get(kind, kind.upper()))), kind)
+            frame = picture_frame(picture, self.interface.inputs[0])
         else:
             frame = Frame(given, self._format_of(given))
         if frame.batch > 1:
@@ -191,6 +192,11 @@ class Predictor:
             return [self._cells.from_cells(outputs.cells[i], _of(outputs.prototypes, i)) for i in images]
         arrays = [_on_host(each) for each in (outputs if isinstance(outputs, tuple) else (outputs,))]
         if self._decode or not task:
+            if self._batch > 1 and (odd := [each.shape for each in arrays if each.shape[:1] != (self._batch,)]):
+                raise InputError(
+                    f"An output is {shape_text(odd[0])}, so it cannot be parted among the batch's {self._batch} frames "
+                    "for decode. Build for a batch of one, or use Context.submit."
+                )
             return [self._users(arrays if self._batch == 1 else [each[i : i + 1] for each in arrays]) for i in images]
         named = {spec.name: array for spec, array in zip(self._pool.outputs, arrays, strict=True)}
         prototypes = named[task.outputs[1]] if task.kind == "segment" else None
@@ -234,12 +240,35 @@ def _of(batch: Array | None, image: int) -> Array | None:
     return None if batch is None else batch[image]
 
 
+def _batched(frames: Iterator[Frame], size: int) -> Iterator[list[Frame]]:
+    """The frames before an error still make a batch."""
+    batch: list[Frame] = []
+    try:
+        for frame in frames:
+            batch.append(frame)
+            if len(batch) == size:
+                yield batch
+                batch = []
+    except Exception:
+        yield from filter(None, [batch])
+        raise
+    yield from filter(None, [batch])
+
+
 def _copied(frame: Frame) -> Frame:
     """A source may fill the same memory again before its batch is full."""
     if frame.is_on_gpu:
         return frame
     planes = tuple(plane.copy() for plane in frame.planes)
     return Frame(planes, frame.format, matrix=frame.matrix, full_range=frame.full_range, region=frame.region)
+
+
+def _check_distinct(batch: list[Frame]) -> None:
+    """Frames on the GPU are not copied, so two in one place would both show the later picture."""
+    on_gpu = [(frame.arrays[0], frame.region) for frame in batch if frame.is_on_gpu and len(batch) > 1]
+    places = {(getattr(array, "__cuda_array_interface__", {}).get("data", id(array)), at) for array, at in on_gpu}
+    if len(places) < len(on_gpu):
+        raise InputError("Two frames of one batch lie in the same GPU memory. Give each frame memory of its own.")
 
 
 def _on_host(array: Any) -> Array:

@@ -92,8 +92,7 @@ def _picture_items(
     source: Path, output: Path, white_level: float | None, drawings: list[Path]
 ) -> tuple[Iterator[_Item], int]:
     paths = folder_files(source) if source.is_dir() else [source]
-    if source.is_dir() and output.resolve() != source.resolve():  # The output may lie within the source.
-        paths = [p for p in paths if not (p.resolve().is_relative_to(output.resolve()) and _DRAWING.recognises(p))]
+    paths = [path for path in paths if not _DRAWING.recognises(path)] or paths  # Earlier results may lie among them.
     if not paths or paths[0].suffix.lower() not in images.SUFFIXES:
         kinds = ", ".join((*images.SUFFIXES, *VIDEO_SUFFIXES))
         raise InputError(f"The source {source} is not a picture, a folder of pictures or a video. We read {kinds}.")

@@ -24,8 +24,7 @@ def find_task(loadable: Loadable, asked: TaskKind | None, traced: Mapping[str, A
     task = None
     if asked in (None, *DETECTORS):
         with suppress(UnlikeHeadError):
-            stated = asked or _exported_with_selection(interface.metadata)
-            task = _probed(loadable, traced) or (stated_detector(stated, interface) if stated else None)
+            task = _probed(loadable, traced) or stated_detector(asked, interface)
     is_imagenets = output.ndim == 2 and output.shape[1] in IMAGENET_CLASSES
     kind = asked or stated_kind(interface.metadata) or ("classify" if is_imagenets else None)
     if not task and kind and kind not in DETECTORS:
@@ -56,9 +55,3 @@ def _probed(loadable: Loadable, traced: Mapping[str, Array]) -> TaskSpec | None:
     if task.head.scores == "identity" and not all(map(_are_probabilities, scores)):
         return None
     return replace(task, dla_head=task.head)
-
-
-def _exported_with_selection(metadata: Mapping[str, str]) -> TaskKind | None:
-    """The task of an export by Ultralytics that ends with its own selection, which hides its head from probing."""
-    selects = metadata.get("end2end") == "True" or "'nms': True" in metadata.get("args", "")
-    return next((kind for kind in DETECTORS if selects and kind == metadata.get("task")), None)

@@ -17,6 +17,7 @@ from dla_toolkit.loadable.manifest import Interface, Tensor
 from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.options import BY_NAME, ContextOptions
+from dla_toolkit.tasks.plain import with_implied_preprocess
 from dla_toolkit.types import Array
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ def interface_of(context: Context, preprocess: Preprocess | str | None = None) -
 
 
 def with_preprocess(interface: Interface, preprocess: Preprocess | str | None) -> Interface:
+    interface = with_implied_preprocess(interface)  # Release 0.1.0 did not store that.
     preprocess = None if preprocess is None else Preprocess.of(preprocess)
     if preprocess and preprocess.white_level and interface.preprocess:  # It describes the files, not the model.
         interface = replace(interface, preprocess=replace(interface.preprocess, white_level=preprocess.white_level))

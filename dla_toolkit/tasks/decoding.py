@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
+from dla_toolkit._util.values import checked
+from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.task import Head, SelectionRule, TaskSpec
 from dla_toolkit.tasks.boxes import envelopes, nms, to_xyxy
 from dla_toolkit.tasks.cells import FUNCTIONS, Cells, HeadDecoder
@@ -14,6 +17,9 @@ from dla_toolkit.types import Array
 
 _MOST_CANDIDATES = 30_000
 """Only the best go to NMS, which bounds its time at a threshold near 0."""
+
+_Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
+_Count = Annotated[int, msgspec.Meta(ge=1)]
 
 _head_decoder = functools.lru_cache(maxsize=8)(HeadDecoder)
 
@@ -31,6 +37,20 @@ class Columns(NamedTuple):
         start = 4 + task.objectness
         stop = start + (2 if task.selects else task.classes)
         return cls(slice(0, 4), 4 if task.objectness else None, slice(start, stop), slice(stop, None))
+
+
+def users_rule(confidence: Any, iou: Any, max_detections: Any = 300) -> SelectionRule:
+    """The rule that these keywords of a user ask for."""
+    return SelectionRule(
+        confidence=checked("confidence", confidence, _Fraction),
+        iou=checked("iou", iou, _Fraction),
+        limit=checked("max_detections", max_detections, _Count),
+    )
+
+
+def check_decoder(decoder: Any) -> None:
+    if not (decoder is None or callable(decoder)):
+        raise InputError(f"decode is a function of the model's outputs; got {decoder!r:.80}.", option="decode")
 
 
 def decode(
@@ -88,20 +108,20 @@ def candidates(task: TaskSpec, outputs: Mapping[str, Array]) -> tuple[Array, Arr
 
 
 class TableDecoder:
-    """Makes Detections of a detector's own output. What a graph has selected by itself is only thresholded."""
+    """Makes Detections of a detector's own output. What a graph has thinned by itself is only thresholded."""
 
     def __init__(self, task: TaskSpec, selection: SelectionRule) -> None:
         self._task, self._names, self._columns = task, task.class_names, Columns.of(task)
-        self._selection = (
-            SelectionRule(confidence=selection.confidence, limit=selection.limit) if task.selects else selection
-        )
+        iou = selection.iou if task.keeps_every_cell else None
+        for_rows = SelectionRule(confidence=selection.confidence, iou=iou, limit=selection.limit)
+        self._selection = for_rows if task.selects else selection
 
     def from_rows(self, rows: Array, prototypes: Array | None) -> Detections:
         columns, least = self._columns, self._selection.confidence
         if self._task.selects:
             confidence, class_id = rows[:, columns.scores].T
             cells = np.flatnonzero(confidence > least)
-            cells = cells[np.argsort(-confidence[cells], kind="stable")]
+            cells = cells[np.argsort(-confidence[cells], kind="stable")[:_MOST_CANDIDATES]]
             class_id, confidence = class_id[cells].astype(np.intp), confidence[cells]
         else:
             best = rows[:, columns.scores].max(axis=1) if columns.objectness is None else rows[:, columns.objectness]
@@ -152,7 +172,7 @@ class CellDecoder(TableDecoder):
 
     def __init__(self, task: TaskSpec, head: Head, selection: SelectionRule) -> None:
         super().__init__(task, selection)
-        if own := task.selection:
+        if (own := task.selection) and not task.keeps_every_cell:
             least, limit = max(own.confidence, selection.confidence), min(own.limit, selection.limit)
             self._selection = SelectionRule(confidence=least, iou=own.iou, limit=limit, multi_label=own.multi_label)
         self.head = _head_decoder(head, task.kind, task.keypoint_shape)
@@ -172,6 +192,8 @@ class CellDecoder(TableDecoder):
 def _boxes(task: TaskSpec, cells: Array, boxes: Array) -> Array:
     if task.boxes == "raw" and task.head:
         return _head_decoder(task.head, task.kind, None).decode(cells, boxes, boxes[:, :0])[0]
+    if task.boxes == "fractions":
+        return to_xyxy(boxes * np.array(task.input_size * 2, np.float32))
     return to_xyxy(boxes) if task.boxes == "xywh" and task.kind != "obb" else boxes
 
 

@@ -39,11 +39,17 @@ def with_implied_preprocess(interface: Interface) -> Interface:
         preprocess = Preprocess(resize="crop")
     elif "task" not in metadata and len(interface.outputs[0].shape) == 2:
         return interface  # YOLOv5's classifiers normalize, and its metadata does not say how.
-    elif metadata.get("head", "").startswith("RTDETR") or "detr" in metadata.get("description", "").lower():
+    elif is_detr(metadata):
         preprocess = replace(PRESETS["yolo"], resize="stretch")
     else:
         preprocess = PRESETS["yolo"]
     return replace(interface, preprocess=preprocess, preprocess_is_implied=True)
+
+
+def is_detr(metadata: Mapping[str, str]) -> bool:
+    """Whether it is Ultralytics' RT-DETR. Older releases name no head, but their description names the model."""
+    model = metadata.get("head") or metadata.get("description", "").partition(" trained on ")[0]
+    return "rtdetr" in model.lower()
 
 
 def stated_kind(metadata: Mapping[str, str]) -> TaskKind | None:
@@ -52,8 +58,10 @@ def stated_kind(metadata: Mapping[str, str]) -> TaskKind | None:
 
 
 def with_names(task: TaskSpec, metadata: Mapping[str, str]) -> TaskSpec:
-    """Names count only if there is one for each class."""
+    """Names count only if there is one for each class. A model of one class names only that."""
     names = stated_names(metadata)
+    if len(names) == 1 and not task.is_detector:
+        names = ("background", *names)
     return replace(task, names=names) if len(names) == task.classes else task
 
 

@@ -68,3 +68,17 @@ for line in ("inspect m.dla", "run m.dla -i a.png -o out.npz", "verify m.dla", "
 """
     printed = run([*RUN_ONLY, "click", "rich", "markdown_it", "mdurl", "pygments", "PIL", "typing_extensions"], code)
     assert all(word in printed for word in ("Wrote scores", "PASS", "Throughput"))
+
+
+def test_a_command_that_needs_more_says_so(run):
+    code = """
+from dla_toolkit.cli import main
+sys.stderr = sys.stdout
+for line in ("predict m.dla a.png", "evaluate m.dla --model m.onnx --data a.png"):
+    try:
+        main(line.split())
+    except SystemExit as stop:
+        print(stop.code)
+"""
+    printed = run([*RUN_ONLY, "click", "rich", "markdown_it", "mdurl", "pygments", "typing_extensions"], code)
+    assert printed.count("without --no-deps.\n3\n") == 2

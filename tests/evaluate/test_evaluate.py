@@ -1,11 +1,13 @@
 """`evaluate`, from files to its answer and its page."""
 
+import dataclasses
 import shlex
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 
 import dla_toolkit
@@ -81,6 +83,23 @@ def test_each_detector_by_its_labels(head, metric):
     )
     assert "too few" in result["answer"]
     assert Path("page.html").read_text().count("data:image/jpeg") == 4
+
+
+def test_keypoints_that_have_no_confidence():
+    yolos.yolov8("m.onnx", "bare pose")
+    pictures(1)
+    assert build().manifest.interface.task.keypoint_shape == (3, 2)
+    assert dla_toolkit.evaluate_loadable("m.dla", "m.onnx", "images", html="page.html").loadable > 95
+
+
+def test_an_export_that_an_older_release_built_needs_no_preprocessing_options():
+    yolos.yolov8("m.onnx", metadata={"author": "Ultralytics"})
+    pictures(1)
+    new = build(preprocess=None)
+    interface = replace(new.manifest.interface, task=None, preprocess=None, preprocess_is_implied=False)
+    old = dataclasses.replace(new, manifest=replace(new.manifest, interface=interface))
+    first, second = (dla_toolkit.evaluate_loadable(each, "m.onnx", "images") for each in (old, new))
+    assert first.detections == second.detections
 
 
 def test_the_detections_that_are_counted_are_those_that_a_program_gets():

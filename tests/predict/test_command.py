@@ -69,8 +69,8 @@ def test_a_video_keeps_its_frames_and_their_times(built):
 
 
 def test_its_own_drawings_within_the_source_are_replaced_and_not_read(built):
-    for _ in range(2):
-        assert toolkit_json("predict", built("v8-obb"), ".")["frames"] == 3
+    for output in ("first", "first", "second"):
+        assert toolkit_json("predict", built("v8-obb"), ".", "-o", output)["frames"] == 3
 
 
 @pytest.mark.parametrize(

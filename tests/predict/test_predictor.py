@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -69,6 +70,15 @@ def test_a_loadable_with_no_stored_task_gives_the_same(built, head):
         assert_same(old(PICTURE), new(PICTURE))
 
 
+@pytest.mark.parametrize("boxes", ["xyxy", "xywh"])
+def test_a_graph_that_only_picks_each_cells_class_still_gets_nms(built, tmp_path, boxes):
+    loadable = build_loadable(yolos.yolov8(tmp_path / "m.onnx", top=boxes), allow_host=True, preprocess="yolo")
+    with Predictor(loadable, iou=0.4) as predict, Predictor(built("v8"), iou=0.4) as plain:
+        assert predict.task.dla_head
+        assert_same(predict(PICTURE), plain(PICTURE))
+        assert_same(by_its_own_tail(loadable, Frame(PICTURE, "rgb"), iou=0.4), plain(PICTURE))
+
+
 def test_a_detector_runs_without_onnx_runtime(built):
     script = "import sys, numpy, dla_toolkit; dla_toolkit.Predictor(sys.argv[1])(numpy.zeros((9, 9, 3), 'u1')); "
     script += "assert not {'onnxruntime', 'onnx', 'PIL'} & sys.modules.keys()"
@@ -112,6 +122,27 @@ def test_map_keeps_the_order_of_frames_that_share_their_memory(tmp_path, batch):
         predict(PICTURE)
 
 
+def test_the_frames_before_a_bad_one_in_a_batch_get_their_results(tmp_path):
+    loadable = build_loadable(yolos.yolov8(tmp_path / "m.onnx", batch=2), allow_host=True, preprocess="yolo")
+    with Predictor(loadable) as predict:
+        results = predict.map([PICTURE] * 3 + [None])
+        for _ in range(3):
+            assert_same(next(results), predict(PICTURE))
+        with pytest.raises(InputError):
+            next(results)
+        interface = {"shape": PICTURE.shape, "typestr": "|u1", "data": (4096, False), "version": 3}
+        with pytest.raises(InputError, match="same GPU memory"):
+            next(predict.map(SimpleNamespace(__cuda_array_interface__=interface, shape=PICTURE.shape) for _ in "ab"))
+
+
+def test_a_users_decoder_is_not_given_a_slice_of_the_wrong_axis(tmp_path):
+    net = Tiny()
+    model = net.save(tmp_path / "m.onnx", net.Reshape(net.conv(net.input(2, 3, 8, 8), 6), [-1, 6]))
+    loadable = build_loadable(model, preprocess="yolo", allow_host=True)
+    with Predictor(loadable, decode=np.shape) as predict, pytest.raises(InputError, match="batch of one"):
+        predict(PICTURE)
+
+
 def test_a_bad_frame_fails_in_its_turn(built):
     with Predictor(built("v8")) as predict:
         results = predict.map([PICTURE, PICTURE.astype(np.float32)])
@@ -121,6 +152,9 @@ def test_a_bad_frame_fails_in_its_turn(built):
         for bad in (None, PICTURE.transpose(2, 0, 1), np.stack([PICTURE] * 2), PICTURE[:0], "nowhere.png"):
             with pytest.raises(InputError):
                 predict(bad)
+        for depth in (np.uint16, np.float32):
+            with pytest.raises(InputError, match="8 bits"):
+                predict(Image.fromarray(PICTURE[..., 0].astype(depth)))
         with pytest.raises(InputError, match="call the Predictor"):
             predict.map(PICTURE)
 
@@ -138,6 +172,10 @@ def test_classes_take_the_users_names(built, tmp_path):
     with Predictor(built("v5"), names=tmp_path / "names.txt") as predict:
         found = predict(PICTURE)
     assert found.class_name == [("ant", "bee", "cow")[number] for number in found.class_id] != []
+    with Predictor(built("v5"), names={2: "cow", 0: "ant", 1: "bee"}, cores=np.int64(0)) as by_number:
+        assert by_number.names == predict.names
+    with pytest.raises(InputError, match="order"):
+        Predictor(built("v5"), names={"ant", "bee", "cow"})
 
 
 def test_a_plain_tensor_with_no_batch_axis_comes_whole(tmp_path):

@@ -144,3 +144,39 @@ def test_a_table_that_the_graph_cannot_confirm_is_read_only_on_the_users_word(tm
     assert interface_of(path).task is None
     assert str(interface_of(path, task="detect").task) == "detect, 3 classes"
     assert "does not confirm" in caplog.text
+
+
+def _unconfirmed(path, table, **metadata):
+    net = Tiny()
+    model = net.model(net.Add(net.ReduceMean(net.conv(net.input(1, 3, 64, 128), 4), keepdims=0), np.float32(table)))
+    model.metadata_props.update(ULTRALYTICS | metadata)
+    ir.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize("asked", [None, "detect"])
+def test_rt_detr_gives_centres_and_sizes_in_fractions(tmp_path, asked):
+    rows = np.float32([[[0.5, 0.25, 0.25, 0.5, 0.9, 2]] * 5])
+    task = interface_of(_unconfirmed(tmp_path / "m.onnx", rows, head="RTDETRDecoder"), task=asked).task
+    (found,) = decode(task, {task.outputs[0]: rows})
+    assert (found.xyxy.tolist(), found.class_name) == ([[48, 0, 80, 32]] * 5, ["émeu"] * 5)
+
+
+def test_a_head_behind_text_layers_is_read_on_its_exporters_word(tmp_path):
+    path = _unconfirmed(tmp_path / "m.onnx", np.zeros((1, 7, 168)), head="WorldDetect")
+    assert str(interface_of(path).task) == "detect, 3 classes"
+
+
+def test_six_columns_for_every_cell_are_too_ambiguous_for_the_users_word(tmp_path):
+    with pytest.raises(InputError, match="decode function"):
+        interface_of(_unconfirmed(tmp_path / "m.onnx", np.zeros((1, 168, 6))), task="detect")
+
+
+def test_a_data_sets_name_does_not_make_a_model_rt_detr(tmp_path):
+    metadata = ULTRALYTICS | {"description": "Ultralytics YOLOv8n model trained on /detritus/rtdetr/data.yaml"}
+    assert interface_of(yolos.yolov8(tmp_path / "m.onnx", metadata=metadata)).preprocess == PRESETS["yolo"]
+
+
+def test_a_segmenter_of_one_class_keeps_its_name(tmp_path):
+    path = _unconfirmed(tmp_path / "m.onnx", np.zeros((1, 1, 64, 128)), task="semantic", names="{0: 'road'}")
+    assert interface_of(path).task.names == ("background", "road")

@@ -128,8 +128,7 @@ def _with_selection(table_task: TaskSpec, whole: _Tail) -> TaskSpec:
     assert table_task.head is not None
     head, shape = table_task.head, static_shape(whole.output)
     extras = head.levels[0].extras
-    boxes = "xywh" if table_task.kind == "obb" else "xyxy"
-    task = replace(table_task, selects=True, channels_last=True, objectness=False, boxes=boxes)
+    task = replace(table_task, selects=True, channels_last=True, objectness=False)
     tensors = _scene(head, whole.inputs)
     rows = whole.session()(tensors)
     if rows.ndim == 2:
@@ -138,18 +137,24 @@ def _with_selection(table_task: TaskSpec, whole: _Tail) -> TaskSpec:
         raise UnlikeHeadError
     outputs = {name: np.zeros((len(rows), 1, 1, 1)) for name in task.outputs} | {task.outputs[0]: rows}
     asked = SelectionRule(confidence=0.02, limit=shape[-2] if shape else _UNLIMITED)
-    theirs = decode(task, outputs, confidence=asked.confidence, limit=asked.limit)[0]
 
     def ours(selection: SelectionRule) -> Detections:
         decoder = CellDecoder(replace(task, selection=selection), head, asked)
         return decoder.from_tensors(tensors, 0, np.zeros((1, 1, 1)) if task.kind == "segment" else None)
 
-    if not len(theirs) or not _among(theirs, ours(replace(asked, multi_label=True))):
+    every = ours(replace(asked, multi_label=True))
+    for boxes in ("xywh",) if task.kind == "obb" else ("xyxy", "xywh"):
+        task = replace(task, boxes=boxes)
+        theirs = decode(task, outputs, confidence=asked.confidence, limit=asked.limit)[0]
+        if len(theirs) and _among(theirs, every):
+            break
+    else:
         raise UnlikeHeadError
+    keeps_every_cell = not any(node.op_type in ("TopK", "NonMaxSuppression") for node in whole.nodes)
     for selection in _selections(whole.nodes, asked.limit):
         if len(found := ours(selection)) == len(theirs) and _among(theirs, found):
-            return replace(task, selection=selection)
-    return task
+            return replace(task, selection=selection, keeps_every_cell=keeps_every_cell)
+    return replace(task, keeps_every_cell=keeps_every_cell)
 
 
 def _scene(head: Head, inputs: Sequence[ir.Value]) -> dict[str, Array]:

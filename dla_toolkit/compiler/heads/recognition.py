@@ -52,14 +52,11 @@ def recognize(loaded: Loaded, asked: TaskKind | None = None) -> TaskSpec | None:
 
 
 def _detector(loaded: Loaded, size: tuple[int, int], asked: TaskKind | None) -> TaskSpec | None:
-    """The user's word counts where the graph shows no head, and never against one that it shows."""
+    """The user's or the exporter's word counts where the graph shows no head, and never against one that it shows."""
     try:
-        task = find_detector(loaded.model, size)
+        return find_detector(loaded.model, size) or stated_detector(asked, loaded.interface)
     except UnlikeHeadError:
         return None
-    if not task and asked and (task := stated_detector(asked, loaded.interface)):
-        log.warning("The graph does not confirm the head, so its output is read as a YOLO's. Check a few results.")
-    return task
 
 
 def _behind(value: ir.Value, *op_types: str) -> ir.Value:

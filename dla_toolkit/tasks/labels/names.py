@@ -1,6 +1,6 @@
 """The names that a user gives to a model's classes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,13 +14,19 @@ from dla_toolkit.loadable.task import TaskSpec
 from dla_toolkit.tasks.labels.data_yaml import DataYaml, is_yaml
 from dla_toolkit.tasks.labels.pairing import read_names
 
+GivenNames = files.StrPath | Sequence[str] | Mapping[int, str] | None
 
-def given_names(names: files.StrPath | Sequence[str] | None) -> tuple[str, ...]:
-    """From a list, a file with one on each line, or a data.yaml."""
-    if not files.is_path(names):
-        return tuple(checked("names", names or (), tuple[str, ...]))
-    named = DataYaml.read(Path(names)).names if is_yaml(names) else read_names(Path(names))
-    return tuple(named[number] for number in sorted(named))
+
+def given_names(names: GivenNames) -> tuple[str, ...]:
+    """From a list, a dict by number, a file with one on each line, or a data.yaml."""
+    if files.is_path(names):
+        names = DataYaml.read(Path(names)).names if is_yaml(names) else read_names(Path(names))
+    if isinstance(names, Mapping):
+        named = checked("names", names, dict[int, str])
+        return tuple(named[number] for number in sorted(named))
+    if isinstance(names, Set):
+        raise InputError(f"{option('names')} must be in the classes' order, which a set has not.", option="names")
+    return tuple(checked("names", () if names is None else names, tuple[str, ...]))
 
 
 def renamed(task: TaskSpec, names: tuple[str, ...]) -> TaskSpec:

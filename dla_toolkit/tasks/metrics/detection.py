@@ -266,7 +266,7 @@ class DetectionTally(TaskTally[Sighting]):
 def _as_objects(found: Detections) -> Objects:
     keypoints = found.keypoints
     if keypoints is not None:
-        seen = keypoints[..., 2:] >= _VISIBLE if keypoints.shape[-1] > 2 else np.ones_like(keypoints[..., :1])
+        seen = keypoints[..., 2:] >= _VISIBLE if keypoints.shape[-1] > 2 else np.ones_like(keypoints[..., :1], bool)
         keypoints = np.concatenate([keypoints[..., :2], seen | ~seen.any(axis=1, keepdims=True)], axis=-1)
     masks = list(found.mask_patches()) if found.masks else None
     corners = None if found.xywhr is None else boxes.corners(found.xywhr)
