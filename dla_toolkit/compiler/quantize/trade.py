@@ -110,5 +110,5 @@ class Trade:
                 restructured_layers=sum(len(recipe.restructured_layers) for recipe in candidate.recipes),
                 fp16_layers=len(fp16_layer_names(candidate)),
             )
-            log.debug("In an estimated %.3g ms, the build loses %.2f points.", point.ms, point.drop)
+            log.info("Tried a build of an estimated %.3g ms, which loses %.2f points.", point.ms, point.drop)
         return self._points[upgrades]

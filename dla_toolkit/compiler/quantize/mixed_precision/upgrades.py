@@ -86,13 +86,14 @@ class Ladder:
 
         Ranges shift with each upgrade, so the rest are judged anew whenever half of the noise has gone.
         """
-        rung = Rung(start, self.ms(start), 0.0)
+        rung = Rung(start, 0.0, 0.0)
         while True:
             noise = self._noise(rung.upgrades)
-            base = rung = rung._replace(noise=sum(noise.values()))
+            base = rung = Rung(rung.upgrades, self.ms(rung.upgrades), sum(noise.values()))
             for upgrade, removed in self._offers(base, noise, most_ms, is_asked=is_asked):
-                if (joined := rung.upgrades.joined(upgrade)) != rung.upgrades and (ms := self.ms(joined)) <= most_ms:
-                    yield (rung := Rung(joined, ms, rung.noise - removed, ms - rung.ms, removed))
+                joined, added = rung.upgrades.joined(upgrade), self._added_ms[upgrade]
+                if joined != rung.upgrades and rung.ms + added <= most_ms:
+                    yield (rung := Rung(joined, rung.ms + added, rung.noise - removed, added, removed))
                 if rung.noise < base.noise / 2:
                     break
             if rung is base:
@@ -123,9 +124,10 @@ class Ladder:
         for kind in (restructurings, unroundings):
             affordable = (offer for offer in kind if base.ms + self._added_ms.get(offer[0], 0) <= most_ms)
             offers += sorted(affordable, key=lambda offer: -sum(offer[1].values()))[:_MOST_TIMED]
-        for upgrade, _ in offers:
-            if upgrade not in self._added_ms:
-                self._added_ms[upgrade] = max(self.ms(base.upgrades.joined(upgrade)) - base.ms, _LEAST_MS)
+        before = Upgrades(base.upgrades.fp16)  # Restructured layers add up, and each variant with any takes a copy.
+        before_ms = self.ms(before)
+        for upgrade in (upgrade for upgrade, _ in offers if upgrade not in self._added_ms):
+            self._added_ms[upgrade] = max(self.ms(before.joined(upgrade)) - before_ms, _LEAST_MS)
         offers.sort(key=lambda offer: -sum(offer[1].values()) / self._added_ms[offer[0]])
         distinct, taken = [], set[tuple[int, str]]()
         for upgrade, removed in offers:
