@@ -167,7 +167,7 @@ class _FlatLayout(NamedTuple):
                 f"{plural(len(kinds), 'plane')}; got {size!r}, {strides!r} and {offsets!r}."
             ) from error
         what = f"A {width}x{height} frame of {format}"
-        if min(width, height) < 1 or min(starts) < 0 or any(map(operator.lt, strides, rows)):
+        if min(width, height) < 1 or min(starts) < 0 or max(strides) >> 62 > 0 or any(map(operator.lt, strides, rows)):
             raise InputError(f"{what} has rows of {rows} bytes, which strides {strides} at {starts} cannot hold.")
         return cls(what, shapes, strides, starts, end if offsets is None else None)
 
@@ -228,7 +228,9 @@ def _stacked_planes(array: Array, kinds: Sequence[_Plane]) -> Sequence[Array]:
 
 def _fit(planes: Sequence[Array], kinds: Sequence[_Plane]) -> bool:
     batch, height, width, _ = planes[0].shape
-    if not planes[0].size or max(width, height) > _MOST_PIXELS_A_SIDE:
+    if max(width, height) > _MOST_PIXELS_A_SIDE:
+        raise InputError(f"A frame has at most {_MOST_PIXELS_A_SIDE} pixels a side; got {width}x{height}.")
+    if not planes[0].size:
         return False
     return all(p.shape == (batch, *kind.shape(width, height)) for p, kind in zip(planes[1:], kinds[1:], strict=True))
 

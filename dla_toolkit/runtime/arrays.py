@@ -116,7 +116,7 @@ def check_not_pixels(spec: TensorSpec, frames: TensorSpec | None, dtype: str, sh
 
     `frames` describes the uint8 frames that it also takes. Floats in the model's own shape are judged by their range.
     """
-    as_frames = frames and (fits(frames.shape, shape) or fits(frames.shape, (*shape, 1)))
+    as_frames = frames and ((len(shape) > 2 and shape[-1] == frames.shape[-1]) or fits(frames.shape, (*shape, 1)))
     if "int" in dtype or (as_frames and not fits(spec.shape, shape)):
         cure = "Pass frames as uint8, which are normalized as they are packed, or" if frames else "Pass"
         raise InputError(

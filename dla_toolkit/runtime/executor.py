@@ -215,15 +215,16 @@ class Executor:
     def _feed(self, arrays: Sequence[Any], policy: SubmitPolicy) -> Values:
         """The checked inputs by name. If the caller moves on, those read after the first DLA task starts are copied."""
         values: Values = {}
-        for spec, given in zip(self._model_inputs, self.with_frames(tuple(arrays)), strict=True):
+        first, *others = arrays
+        if self.frames and not is_frames(first):
+            first = as_array(first, f"Input {self.inputs[0].name!r}")
+        for spec, given in zip(self._model_inputs, self.with_frames((first, *others)), strict=True):
             if isinstance(given, ResizedFrames):
                 values[spec.name] = cast(Array, given)  # Only the first DLA part reads it.
                 continue
             if is_frames(given):
                 raise frame_error(f"Input {spec.name!r}")
             frames = None if values else self.frames  # Only the first input takes them.
-            if frames:
-                given = as_array(given, f"Input {spec.name!r}")
             if frames and frames.shape and given.dtype == np.uint8:
                 check_frames(self.inputs[0], given.shape)
                 array = given.reshape(frames.shape)

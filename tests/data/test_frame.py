@@ -67,6 +67,8 @@ def test_a_frame_shows_what_its_memory_now_holds():
         (bytes(72), "rgb", {"strides": 12}, "need size"),
         (np.zeros((4, 6, 3)), "rgb", {}, "float64"),
         (zeros(9, 8), "nv12", {"full_range": "limited"}, "True for"),
+        (zeros(1, 70_000), "grey", {}, "at most 65536"),
+        (bytes(3), "rgb", {"size": (1, 1), "strides": 1 << 70}, "cannot hold"),
         (zeros(4, 6, 3), "nv21", {}, "one of rgb"),
         (zeros(4, 6, 3), "rgb", {"region": (0, 0, 7, 4)}, "not within the 6x4"),
         (zeros(4, 6, 3), "rgb", {"region": (2, 0, 2, 4)}, "empty"),

@@ -95,6 +95,9 @@ def test_a_bare_array_of_another_size_is_a_frame_of_the_kind_that_was_built_for(
     pixels = np.random.default_rng(0).integers(0, 256, (40, 30, 3), np.uint8)
     with Context(relu((1, 3, H, W), image_input="bgr"), device="virtual") as context:
         same(context.submit(pixels), context.submit(Frame(pixels[..., ::-1], "rgb")))
+        same(context.submit([pixels]), context.submit(pixels))
+        with pytest.raises(InputError, match="Pass frames as uint8"):
+            context.submit(pixels / 255)
     with Context(relu((1, 1, H, W), image_input="grey"), device="virtual") as context:
         same(context.submit(pixels[..., 0]), context.submit(Frame(pixels[..., :1], "grey")))
 
