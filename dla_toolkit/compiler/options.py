@@ -219,6 +219,12 @@ class ModelOptions:
             check_format(format, precision)
         return IoFormat(cast(Format, format), precision)
 
+    @property
+    def states_preprocessing(self) -> bool:
+        """Whether any option says how this model takes its pixels."""
+        names = {"preprocess", *_PREPROCESS_FIELDS} - {"white_level"}
+        return any(getattr(self, name) is not None for name in names)
+
     def preprocessing(self) -> Preprocess | None:
         """The preset, with the separate options laid over it."""
         changes = {name: value for name in _PREPROCESS_FIELDS if (value := getattr(self, name)) is not None}

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
+from msgspec.structs import replace
 
 from dla_toolkit.compiler import pipeline
 from dla_toolkit.errors import InputError
@@ -130,6 +131,7 @@ def test_metadata_gives_the_names_and_the_preprocessing(tmp_path):
     interface = interface_of(path, image_input="bgr")
     assert (interface.task.names, interface.preprocess) == (("cat", "dog", "émeu"), PRESETS["yolo"])
     assert interface_of(path, preprocess="imagenet").preprocess == PRESETS["imagenet"]
+    assert interface_of(path, white_level=4095).preprocess == replace(PRESETS["yolo"], white_level=4095)
 
 
 @pytest.mark.parametrize("text", ["", "7", "{1: 'a'}", "__import__('os')", "{'a': 0}", "(" * 500])

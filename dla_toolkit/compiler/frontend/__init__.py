@@ -74,7 +74,7 @@ def load_model(source: ModelSource, options: ModelOptions, *, keep_qdq: bool = F
         image_input=options.image_input,
         metadata=dict(model.metadata_props),
     )
-    interface = with_implied_preprocess(interface)
+    interface = _with_implied_preprocess(interface, options)
     if interface.image_input and not interface.preprocess:
         raise InputError(
             f"{option_name('image_input')} needs to know how pixels are scaled: give {option('preprocess')}, "
@@ -82,6 +82,16 @@ def load_model(source: ModelSource, options: ModelOptions, *, keep_qdq: bool = F
             option="image_input",
         )
     return Loaded(model, interface, aliases, scales, operators, batches)
+
+
+def _with_implied_preprocess(interface: Interface, options: ModelOptions) -> Interface:
+    """A white level describes the user's files, so alone it does not displace what the model's metadata says."""
+    if options.states_preprocessing:
+        return interface
+    implied = with_implied_preprocess(replace(interface, preprocess=None))
+    if not implied.preprocess:
+        return interface
+    return replace(implied, preprocess=replace(implied.preprocess, white_level=options.white_level))
 
 
 def _batch(shape: ir.Shape | None) -> int | None:
