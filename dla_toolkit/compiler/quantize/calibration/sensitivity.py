@@ -41,7 +41,8 @@ class Sensitivity:
 def sensitivities(plan: Plan, objective: Objective, samples: Sequence[Feeds]) -> list[Sensitivity]:
     """One for each DLA part. Where only a few cells are read, each sample tells little, so all are used."""
     nodes = [node for part in plan.parts for node in part.model.graph if node in objective.differentiated]
-    runner = PlanRunner(plan, [query.name_of(value) for node in nodes for value in node.outputs])
+    values = (value for node in nodes for value in (*query.activations(node), *node.outputs))
+    runner = PlanRunner(plan, list(map(query.name_of, values)))  # An input may come from a node with no gradient.
     backward = _BackwardPass(plan, nodes)
     random = np.random.default_rng(0)
     if not objective.is_sparse:
