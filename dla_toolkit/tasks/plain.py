@@ -49,7 +49,7 @@ def with_implied_preprocess(interface: Interface) -> Interface:
 def is_detr(metadata: Mapping[str, str]) -> bool:
     """Whether it is Ultralytics' RT-DETR. Older releases name no head, but their description names the model."""
     model = metadata.get("head") or metadata.get("description", "").partition(" trained on ")[0]
-    return "rtdetr" in model.lower()
+    return "detr" in model.lower()
 
 
 def stated_kind(metadata: Mapping[str, str]) -> TaskKind | None:
