@@ -261,3 +261,10 @@ def test_the_simulation_is_measured_against_the_true_original(monkeypatch):
     checked(model)
     with pytest.raises(MismatchError, match="far from the float model"):
         run_until(pipeline.simulate, model)
+
+
+@pytest.mark.parametrize("copy", ["Identity({})", "Dropout({})", "Cast<to=1>({})"])
+@pytest.mark.parametrize("copied", ["u", "z"])
+def test_its_input_or_its_result_may_be_copied_to_an_output(copy, copied):
+    text = f"(float[1,4,8,8] x) => (y, o) {{ u = Conv(x, w) z = Gelu(u) y = Conv(z, w) o = {copy.format(copied)} }}"
+    assert checked(export(text, 20, w=(4, 4, 1, 1)), precision="int8", calibration_data=[]).report.approximations

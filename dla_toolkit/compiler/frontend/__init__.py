@@ -12,6 +12,7 @@ from dla_toolkit.compiler.frontend import io_tensors
 from dla_toolkit.compiler.frontend.baked_sizes import EXPORT_AT_SHAPE, refuse_baked_sizes
 from dla_toolkit.compiler.frontend.branches import runnable_values
 from dla_toolkit.compiler.frontend.canonicalize import canonicalize
+from dla_toolkit.compiler.frontend.fused import unfuse
 from dla_toolkit.compiler.frontend.norms import choose_norms
 from dla_toolkit.compiler.frontend.reading import ModelSource, read_model
 from dla_toolkit.compiler.ir.editor import USERS_NAMES
@@ -60,6 +61,7 @@ def load_model(source: ModelSource, options: ModelOptions, *, keep_qdq: bool = F
     if scales and options.precision != "int8":
         int8 = option("precision", "int8")
         log.warning("The model has Q/DQ nodes, but the precision is FP16. Give %s to use their scales.", int8)
+    unfuse(model)
     aliases = canonicalize(model, EXPORT_AT_SHAPE if options.shape else "Export the model again.")
     if not options.exact:
         choose_norms(model)

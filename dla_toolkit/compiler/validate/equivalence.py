@@ -21,6 +21,7 @@ from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.execute.session import OrtSession
 from dla_toolkit.compiler.frontend import Loaded, ModelSource, io_tensors
 from dla_toolkit.compiler.frontend.baked_sizes import EXPORT_AT_SHAPE
+from dla_toolkit.compiler.frontend.fused import unfuse
 from dla_toolkit.compiler.ir import query
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.ops import RANDOM
@@ -171,11 +172,17 @@ def _in_float32(model: ir.Model, options: ModelOptions) -> ir.Model:
 
 def _approximate(model: ir.Model, approximations: Sequence[Approximation]) -> None:
     """Give the original these approximations. One may lie in a branch of an If that the loading has folded."""
+    if not approximations:
+        return
+    unfuse(model)
     made = (value for node in model.graph.all_nodes() for value in node.outputs)
     values = {query.name_of(value): value for value in (*model.graph.inputs, *made)}
     editors: dict[ir.Graph, Editor] = {}
     for each in reversed(approximations):
         old = values[each.result]
+        # A tensor that is copied to an output has taken the copy's name, but its other readers need the change too.
+        while copy := query.made_by(old, "Identity", "Dropout", "Cast"):
+            old = query.operand(copy)
         last = old.producer()
         assert last is not None
         assert last.graph is not None
@@ -186,6 +193,7 @@ def _approximate(model: ir.Model, approximations: Sequence[Approximation]) -> No
         new = each.build(editor, values[each.source])
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         editor.move_name(old, new)
+    model.graph.sort()  # A source may go by the name of a later copy too.
 
 
 class _EquivalenceCheck:
