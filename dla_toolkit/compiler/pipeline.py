@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from dla_toolkit._util import files
 from dla_toolkit.compiler import io_formats, report, sample
 from dla_toolkit.compiler.backends.base import Backend, compile_plan
+from dla_toolkit.compiler.backends.tensorrt import BuilderError
 from dla_toolkit.compiler.frontend import Loaded, ModelSource, load_model
 from dla_toolkit.compiler.headroom.guard import RangeGuard
 from dla_toolkit.compiler.heads import detectors, recognition, rescaled
@@ -53,6 +54,7 @@ class Compilation:
     partitioning: Partitioning = field(init=False)
     report: CheckReport = field(init=False)
     original: equivalence.OriginalTensors = field(init=False)
+    sped_up: set[str] = field(init=False, default_factory=set)
     float_plan: Plan = field(init=False)
     plan: Plan = field(init=False)
     quantizer: "Quantizer | None" = field(init=False, default=None)
@@ -121,6 +123,7 @@ def assemble(job: Compilation) -> None:
     job.float_plan = assembly.assemble_plan(job.loaded, job.partitioning, job.target)
     job.original = equivalence.OriginalTensors.of(job.loaded.model.graph, job.partitioning.approximations)
     job.records = replace(job.records, fit=FitRecord.of(job.report))
+    job.sped_up = {name for each in job.partitioning.subgraphs if each.rewritten for name in each.rewritten.sped_up}
     del job.loaded, job.partitioning  # With them go the weights that the rewrites replaced.
 
 
@@ -302,13 +305,21 @@ def run(job: Compilation, *, until: StageFunction = STAGES[-1]) -> Compilation:
 def build(
     source: ModelSource | None, options: ModelOptions, backend: Backend, jetpack: str | None, output: Path | None
 ) -> Loadable:
-    """Run every stage. With `allow_host`, run them again with the layers that TensorRT refuses on the host."""
+    """Run every stage, and again with other options if those can avoid the layers that TensorRT refuses."""
 
     def once(options: ModelOptions) -> Loadable:
-        return run(Compilation(source, options, backend=backend, machines_jetpack=jetpack, output=output)).loadable
+        job = Compilation(source, options, backend=backend, machines_jetpack=jetpack, output=output)
+        try:
+            return run(job).loadable
+        except BuilderError as error:
+            error.is_sped_up = not job.sped_up.isdisjoint(error.nodes)
+            raise
 
-    has_host = options.allow_host and source is not None and backend.describe().tensorrt
-    return host.build_with_host(once, options) if has_host else once(options)
+    return (
+        host.build_around_refusals(once, options)
+        if source is not None and backend.describe().tensorrt
+        else once(options)
+    )
 
 
 def resume(prepared: Prepared, backend: Backend, output: Path | None = None) -> Compilation:

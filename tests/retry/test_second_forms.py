@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import dla_toolkit
@@ -131,6 +132,7 @@ def test_a_broadcast_gate_becomes_a_resize():
     part = fp16_part(net.model(net.Mul(x, net.input(1, 16, 1, 1, name="gate"))))
     enlarged = second_form(part, "gate-by-resize")
     assert operators(enlarged) == ["Resize", "Resize", "Slice", "Mul"]
+    assert enlarged.model.graph[0].outputs[0].shape == (1, 16, 2, 1)  # The larger step comes last.
     assert operators(second_form(enlarged, "gate-by-broadcast")) == ["Mul"]
 
 
@@ -301,3 +303,37 @@ def test_the_command_finds_its_way_with_the_fake_tensorrt(monkeypatch, tmp_path,
     assert len(workarounds) + 1 == len(fake.builds) == len(refusals) + 1
     assert "refused the first form" in built.stderr
     assert "missing scale" not in built.stderr
+
+
+def test_a_convolution_writes_the_fp16_output_if_a_scale_may_not(monkeypatch):
+    net = Tiny()
+    model = net.model(net.conv(net.Relu(net.conv(net.input(1, 32, 64, 64), 64)), 64))
+    backend, data = Picky(monkeypatch, {"op": "BatchNormalization"}), [random_feeds(model, seed) for seed in range(3)]
+    loadable = dla_toolkit.build_loadable(
+        ir.to_proto(model), precision="int8", calibration_data=data[1:], output_format="fp16:chw16"
+    )
+    assert forms_of(loadable) == ["scale-by-conv"]
+    last = OpenPart.of(backend.parts[-1])
+    assert [last.policy.of(node) for node in last.graph if node.op_type == "Conv"] == ["int8", "int8", "fp16"]
+    with dla_toolkit.Context(loadable) as context:
+        assert plain_sqnr_db(run(model, data[0])[0], context.submit(data[0])) > 30
+
+
+@pytest.mark.parametrize("allow_host", [False, True])
+def test_a_form_that_was_only_chosen_for_time_is_given_up(monkeypatch, allow_host):
+    """The two branches become one 3x3 convolution."""
+    net = Tiny()
+    x = net.input(1, 32, 12, 12)
+    model = net.model(net.Tanh(net.Add(net.conv(x, 32, 3, pads=[1] * 4), net.conv(x, 32))))
+    merged = {"how": "log", "op": "Conv", "attributes": {"kernel_shape": [3, 3]}}
+    backend = Picky(monkeypatch)
+    build = backend.compile
+
+    def refuse_if_merged(part, *others):
+        backend.refusals = [] if "Add" in operators(part) else [merged]
+        return build(part, *others)
+
+    backend.compile = refuse_if_merged
+    loadable = dla_toolkit.build_loadable(ir.to_proto(model), allow_host=allow_host)
+    assert forms_of(loadable) == ["no-speedups"]
+    assert "--no-speedups" in loadable.manifest.build.command

@@ -54,6 +54,16 @@ def _average_as_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
     return rewriter.depthwise(query.operand(node), np.full(area, 1 / area), windows)
 
 
+@rewrite("write it as a depthwise convolution", "BatchNormalization")
+def _scale_as_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
+    """An FP16 scale of an INT8 layer's result. In NVIDIA's own recipes, it is a convolution that makes that change."""
+    x, policy = query.operand(node), rewriter.target.policy
+    if not is_fixed_2d(node) or policy.of(node) != "fp16" or not (maker := x.producer()) or not policy.is_int8(maker):
+        return None
+    gain, shift = query.scale_and_shift(node)
+    return rewriter.convolve(x, gain.reshape(-1, 1, 1, 1), bias=shift)
+
+
 @rewrite("broadcast its gate", *equalize_shapes.op_types)
 def _gate_by_broadcast(rewriter: Rewriter, node: ir.Node) -> Replacement:
     operands = query.activations(node)
@@ -120,6 +130,7 @@ FORMS = (
     Form("gate-by-broadcast", "gates", "gates broadcast from NxCx1x1", _gate_by_broadcast),
     Form("gate-by-resize", "gates", "gates enlarged by a nearest Resize", equalize_shapes),
     Form("split-for-slice", "slices", "Split in place of Slice", _slice_as_split),
+    Form("scale-by-conv", "scales", "FP16 scales of INT8 tensors as depthwise convolutions", _scale_as_conv),
     BLOCKED_IO,
     LINEAR_IO,
     SMALLER_POOLS,

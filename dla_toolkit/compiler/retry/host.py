@@ -1,4 +1,4 @@
-"""Finishes a build with the layers that TensorRT refuses on the host, by running the compiler again."""
+"""Runs the compiler again where TensorRT refuses layers: without the rewrites for time, or with those on the host."""
 
 import contextlib
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text
 from dla_toolkit.compiler.backends.tensorrt import BuilderError
 from dla_toolkit.compiler.options import ModelOptions
@@ -31,18 +32,18 @@ def on_host(options: ModelOptions, nodes: Sequence[str]) -> ModelOptions:
     return dataclasses.replace(options, allow_host=True, layer_precision=earlier | pins)  # type: ignore[arg-type]
 
 
-def build_with_host(build: Callable[[ModelOptions], Loadable], options: ModelOptions) -> Loadable:
-    """Call `build`, and again for as long as its error names further nodes at fault."""
+def build_around_refusals(build: Callable[[ModelOptions], Loadable], options: ModelOptions) -> Loadable:
+    """Call `build`, and with `allow_host` again for as long as its error names further nodes at fault."""
     moved: list[str] = []
     refusal: BuilderError | None = None
     with _rereadable(options.calibration_data) as data:
         options = dataclasses.replace(options, calibration_data=data)
         for rounds_left in reversed(range(MOST_ROUNDS + 1)):
             try:
-                loadable = build(on_host(options, moved) if moved else options)
+                loadable = _with_or_without_speedups(build, on_host(options, moved) if moved else options)
                 break
             except BuilderError as error:
-                if not (more := [node for node in error.nodes if node not in moved]):
+                if not options.allow_host or not (more := [node for node in error.nodes if node not in moved]):
                     raise
                 if not rounds_left:
                     error.add(f"Layers were moved to the host {MOST_ROUNDS} times, which is the limit.")
@@ -54,9 +55,25 @@ def build_with_host(build: Callable[[ModelOptions], Loadable], options: ModelOpt
                     raise
                 refusal.add(f"With that on the host the build cannot go on: {error}")
                 raise refusal from error
-    if not moved or not (manifest := loadable.manifest):
+    return _recorded(loadable, Workaround(form="host", text="layers on the host", names=tuple(moved)))
+
+
+def _with_or_without_speedups(build: Callable[[ModelOptions], Loadable], options: ModelOptions) -> Loadable:
+    """A form that was only chosen for its time must not be why a model does not build."""
+    try:
+        return build(options)
+    except BuilderError as error:
+        if not error.is_sped_up:
+            raise
+        nodes = error.nodes
+    log.warning("TensorRT does not build %s as rewritten. Trying %s.", names_text(nodes), option("speedups", False))
+    loadable = build(dataclasses.replace(options, speedups=False))
+    return _recorded(loadable, Workaround(form="no-speedups", text="no rewrites for speed", names=nodes))
+
+
+def _recorded(loadable: Loadable, done: Workaround) -> Loadable:
+    if not done.names or not (manifest := loadable.manifest):
         return loadable
-    done = Workaround(form="host", text="layers on the host", names=tuple(moved))
     record = replace(manifest.build, workarounds=(*manifest.build.workarounds, done))
     return dataclasses.replace(loadable, manifest=replace(manifest, build=record))
 

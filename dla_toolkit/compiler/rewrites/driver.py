@@ -69,6 +69,8 @@ class Rewritten:
     added_macs: int
     approximations: list[Approximation]
     sources: dict[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
+    sped_up: frozenset[str] = field(default=frozenset(), kw_only=True)
+    """The nodes that the layers made by rewrites for time stand for."""
 
     def then(self, later: "Rewritten") -> "Rewritten":
         """The record of both, where `later` began with the result of this."""
@@ -84,6 +86,7 @@ class Rewritten:
             reordered=reordered,
             added_macs=self.added_macs + later.added_macs,
             sources=later.sources,
+            sped_up=later.sped_up,
         )
 
 

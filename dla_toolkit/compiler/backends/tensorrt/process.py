@@ -25,6 +25,8 @@ class BuilderError(DlaError):
 
     nodes: tuple[str, ...] = ()
     bug_report: Path | None = None
+    is_sped_up: bool = False
+    """Whether a rewrite for time changed any of those nodes."""
 
     def __init__(self, message: str, log: str = "", causes: Sequence[Cause] = ()) -> None:
         super().__init__(message)

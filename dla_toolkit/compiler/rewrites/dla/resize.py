@@ -144,14 +144,17 @@ def _pick_averages(rewriter: Rewriter, x: ir.Value, *axes: _Steps) -> ir.Value:
 
 
 def repeat(rewriter: Rewriter, x: ir.Value, factors: list[int]) -> ir.Value:
-    """Nearest upsampling by whole factors for H and W, in as many steps as the limit asks for."""
-    while max(factors) > 1:
-        steps = [builders.largest_factor(factor, limits.RESIZE_NEAREST) for factor in factors]
-        require(max(steps) > 1, f"a factor of {max(factors)} cannot be reached in steps")
-        modes = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        x = rewriter.add("Resize", x, None, np.array([1, 1, *steps], np.float32), **modes)
-        factors = [factor // step for factor, step in zip(factors, steps, strict=True)]
-    return x
+    """Nearest upsampling by whole factors for H and W, in as many steps as the limit asks for.
+
+    The largest step comes last, so that the tensors before it are small.
+    """
+    if max(factors) == 1:
+        return x
+    steps = [builders.largest_factor(factor, limits.RESIZE_NEAREST) for factor in factors]
+    require(max(steps) > 1, f"a factor of {max(factors)} cannot be reached in steps")
+    x = repeat(rewriter, x, [factor // step for factor, step in zip(factors, steps, strict=True)])
+    modes = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return rewriter.add("Resize", x, None, np.array([1, 1, *steps], np.float32), **modes)
 
 
 def expand(rewriter: Rewriter, x: ir.Value, shape: Shape) -> ir.Value:

@@ -4,6 +4,7 @@ import dataclasses
 
 import onnx_ir as ir
 
+from dla_toolkit.compiler.ir.query import origins
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.rewrites.driver import Rewritten
 from dla_toolkit.compiler.rewrites.speed import concats, linear, outputs, pixels, slices
@@ -27,7 +28,7 @@ def rewrite_for_speed(model: ir.Model, target: Target, options: ModelOptions, *,
 
     A model that `is_quantized` already was tuned for its weights' steps, and may rely on a tensor's saturation.
     """
-    tuner = Tuner(model, target, options)
+    tuner, before = Tuner(model, target, options), set(model.graph)
     for speedups in PASSES:
         tuner.tune([entry for entry in speedups if not (is_quantized and entry in _NEW_WEIGHTS)])
     asked = options.io_format("output")
@@ -35,4 +36,5 @@ def rewrite_for_speed(model: ir.Model, target: Target, options: ModelOptions, *,
     if asked and asked.precision == "fp16" and is_equalized:
         for output in list(model.graph.outputs):
             outputs.scale_into_fp16(tuner, output)
-    return dataclasses.replace(tuner.result(), sources=tuner.sources)
+    sped_up = frozenset(name for node in model.graph if node not in before for name in origins(node))
+    return dataclasses.replace(tuner.result(), sources=tuner.sources, sped_up=sped_up)
