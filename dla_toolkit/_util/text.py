@@ -1,5 +1,7 @@
 """Small pieces of wording that messages and reports share."""
 
+import html
+import math
 from collections.abc import Iterable
 
 
@@ -34,3 +36,13 @@ def device_text(device: str, core: object, mode: str) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def decibels_text(value: float | None) -> str:
+    """An SQNR for a table's cell, which is empty for None."""
+    return "" if value is None else "exact" if value == math.inf else f"{value:.1f} dB"
+
+
+def html_text(text: str) -> str:
+    """A user's text as it may stand in a page."""
+    return html.escape(printable(text))

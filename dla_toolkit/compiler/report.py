@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dla_toolkit._util.arithmetic import two_digits
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import bytes_text, names_text, plural
 from dla_toolkit.compiler import cost
@@ -223,7 +224,7 @@ def _obstacle_line(obstacle: Obstacle) -> str:
 
 
 def _ms(ms: float) -> str:
-    return f"{float(f'{ms:.2g}'):g} ms"
+    return f"{two_digits(ms):g} ms"
 
 
 def _shortened(lines: list[str], most: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import Interface, Tensor
@@ -53,7 +54,7 @@ class PixelRangeCheck:
         if np.any(lows < self._black - margin) or np.any(highs > self._white + margin):
             raise self._refusal(f"The values of {name}", lows, highs)
         self._lows, self._highs = np.minimum(self._lows, lows), np.maximum(self._highs, highs)
-        levels = (rows[:, :: -(-rows.shape[1] // _PIXELS_FOR_GRID)].T - self._black) / self._step
+        levels = (rows[:, :: ceil_div(rows.shape[1], _PIXELS_FOR_GRID)].T - self._black) / self._step
         self._off_grid = max(self._off_grid, float(np.abs(levels - np.rint(levels)).max()))
 
     def finish(self) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dla_toolkit._util import files
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text, shape_text
 from dla_toolkit.data import arrays, batches, images
@@ -80,7 +81,7 @@ class Samples:
         if entries == 1:
             column = self._columns(self._items[0])[0]
             entries = len(column) if column.ndim >= len(self._interface.inputs[0].shape) > 0 else 1
-        return -(-entries // (self.batch or 1))
+        return ceil_div(entries, self.batch or 1)
 
     def batch_names(self, index: int) -> list[str]:
         """The names of the entries in the feeds that were yielded as number `index`."""

@@ -5,7 +5,6 @@ import heapq
 import io
 import itertools
 from collections.abc import Sequence
-from html import escape
 from importlib import resources
 from string import Template
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageChops, ImageDraw
 
 from dla_toolkit._util import files
-from dla_toolkit._util.text import printable
+from dla_toolkit._util.text import html_text
 from dla_toolkit.data import images
 from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.evaluate.report import Evaluation
@@ -66,10 +65,10 @@ class Gallery:
     def page(self, loadable: str, result: Evaluation) -> str:
         template = Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
         return template.substitute(
-            loadable=_text(loadable),
-            summary="\n".join(f"<p>{_text(text)}</p>{_table(table)}" for text, table in result.sections()),
+            loadable=html_text(loadable),
+            summary="\n".join(f"<p>{html_text(text)}</p>{_table(table)}" for text, table in result.sections()),
             samples="\n".join(
-                f"<h3>{_text(files.shown_path(each.name))}</h3><div>{each.figures}</div>"
+                f"<h3>{html_text(files.shown_path(each.name))}</h3><div>{each.figures}</div>"
                 for each in sorted(self._kept, reverse=True)
             ),
         )
@@ -142,20 +141,16 @@ def _resized(pixels: Array) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(pixels)).convert("RGB").resize((width, height))
 
 
-def _text(text: str) -> str:
-    return escape(printable(text))
-
-
 def _figure(title: str, picture: Image.Image) -> str:
     content = io.BytesIO()
     picture.save(content, "JPEG", quality=80, subsampling=0)
     source = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
-    return f'<figure><figcaption>{_text(title)}</figcaption><img alt="{_text(title)}" src="{source}"></figure>'
+    return f'<figure><figcaption>{html_text(title)}</figcaption><img alt="{html_text(title)}" src="{source}"></figure>'
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
     cells = (
-        [f"<{tag}>{_text(cell)}</{tag}>" for cell in row]
+        [f"<{tag}>{html_text(cell)}</{tag}>" for cell in row]
         for row, tag in zip(rows, ["th"] + ["td"] * len(rows), strict=False)
     )
     return f"<table>{''.join('<tr>' + ''.join(row) + '</tr>' for row in cells)}</table>" if rows else ""

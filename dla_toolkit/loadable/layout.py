@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from dla_toolkit._util.arithmetic import ceil_div, round_up
 from dla_toolkit.errors import InputError
 
 Precision = Literal["fp16", "int8"]
@@ -46,13 +47,13 @@ class Layout:
         n, c, h, w = map(int, shape)
         element = ELEMENT_BYTES[precision]
         if format == "dla_linear":
-            planes, row = c, _round_up(w * element, _ROW_ALIGNMENT_BYTES)
+            planes, row = c, round_up(w * element, _ROW_ALIGNMENT_BYTES)
         elif format == "dla_hwc4":
             if c not in HWC4_CHANNELS:
                 raise InputError(f"dla_hwc4 holds 1, 3 or 4 channels, not {c}. Use dla_linear.")
-            planes, row = 1, _round_up(w * element * (1 if c == 1 else 4), _ROW_ALIGNMENT_BYTES)
+            planes, row = 1, round_up(w * element * (1 if c == 1 else 4), _ROW_ALIGNMENT_BYTES)
         else:
-            planes, row = _round_up(c * element, _BLOCK_BYTES) // _BLOCK_BYTES, w * _BLOCK_BYTES
+            planes, row = ceil_div(c * element, _BLOCK_BYTES), w * _BLOCK_BYTES
         return cls(format, precision, (n, c, h, w), row, h * row, planes * h * row, n * planes * h * row)
 
 
@@ -63,7 +64,3 @@ def check_format(format: str, precision: Precision) -> None:
         raise InputError(
             f"{format} cannot hold {precision.upper()}: chw16 is FP16, and chw32 is INT8, which needs a scale."
         )
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

@@ -1,7 +1,6 @@
 """`verify --layers`: where an INT8 build's error comes from, and which tensors clip. All of it is simulated."""
 
 import collections
-import html
 import math
 import re
 import shlex
@@ -13,7 +12,7 @@ from typing import Any
 
 from dla_toolkit._util.options import flag, option
 from dla_toolkit._util.progress import quiet
-from dla_toolkit._util.text import plural, printable, shape_text
+from dla_toolkit._util.text import decibels_text, html_text, plural, shape_text
 from dla_toolkit.compiler import pipeline
 from dla_toolkit.compiler.estimating import stored_layers
 from dla_toolkit.compiler.frontend.pytorch import exported_for
@@ -130,7 +129,7 @@ class LayerReport(Explanation):
                 row.operators,
                 row.precision,
                 f"{row.error_share:.1%}",
-                *map(_decibels, (row.sqnr_db, row.weights_sqnr_db, row.result_sqnr_db)),
+                *map(decibels_text, (row.sqnr_db, row.weights_sqnr_db, row.result_sqnr_db)),
                 f"{row.work_share:.1%}",
                 "" if row.time_share is None else f"{row.time_share:.1%}",
             )
@@ -173,38 +172,30 @@ class LayerReport(Explanation):
         """A page that needs no other file and runs no script."""
         layers, tensors = self.tables()
         template = Template(resources.files(__package__).joinpath("layers_page.html").read_text("utf-8"))
-        outputs = [(name, _decibels(db)) for name, db in self.outputs.items()]
+        outputs = [(name, decibels_text(db)) for name, db in self.outputs.items()]
         return template.substitute(
-            loadable=_text(self.loadable),
+            loadable=html_text(self.loadable),
             outputs=_table(("output", "SQNR"), outputs, "", [""] * len(outputs)),
-            pins=_text(self.pins_option()),
+            pins=html_text(self.pins_option()),
             plot=_plot(sorted(self.layers, key=lambda row: row.position)),
-            layers_title=_text(layers[0]),
+            layers_title=html_text(layers[0]),
             layers=_table(*layers[1:], "error", (_share_bar(row.error_share) for row in self.layers)),
-            tensors_title=_text(tensors[0]),
+            tensors_title=html_text(tensors[0]),
             tensors=_table(*tensors[1:], "values", (_histogram(row.histogram) for row in self.tensors)),
         )
 
 
-def _decibels(value: float | None) -> str:
-    return "" if value is None else "exact" if value == math.inf else f"{value:.1f} dB"
-
-
-def _text(text: str) -> str:
-    return html.escape(printable(text))
-
-
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], drawn: str, drawings: Iterable[str]) -> str:
-    head = "".join(f"<th>{_text(title)}</th>" for title in header)
+    head = "".join(f"<th>{html_text(title)}</th>" for title in header)
     body = (
-        "<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + f"<td>{drawing}</td></tr>"
+        "<tr>" + "".join(f"<td>{html_text(cell)}</td>" for cell in row) + f"<td>{drawing}</td></tr>"
         for row, drawing in zip(rows, drawings, strict=True)
     )
     return f"<table><thead><tr>{head}<th>{drawn}</th></tr></thead><tbody>\n" + "\n".join(body) + "\n</tbody></table>"
 
 
 def _rectangle(kind: str, x: float, y: float, width: float, height: float, title: str = "") -> str:
-    tip = f"<title>{_text(title)}</title>" if title else ""
+    tip = f"<title>{html_text(title)}</title>" if title else ""
     return f'<rect class="{kind}" x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}">{tip}</rect>'
 
 
@@ -243,8 +234,10 @@ def _plot(rows: Sequence[LayerRow]) -> str:
         x = _MARGIN + (rows.index(row) + 0.5) * width
         y, is_left = _PLOT_HEIGHT * (1 - row.error_share / top), x < _PLOT_WIDTH / 2
         place = f'x="{x + (width + 4) * (1 if is_left else -1):.1f}" y="{max(y + 10, 10 + 14 * rank):.1f}"'
-        shapes.append(f'<text {place} text-anchor="{"start" if is_left else "end"}">{_text(row.name[-60:])}</text>')
+        shapes.append(f'<text {place} text-anchor="{"start" if is_left else "end"}">{html_text(row.name[-60:])}</text>')
     for x, anchor, row in ((_MARGIN, "start", rows[0]), (_PLOT_WIDTH, "end", rows[-1])):
-        shapes.append(f'<text x="{x}" y="{_PLOT_HEIGHT + 18}" text-anchor="{anchor}">{_text(row.name[-60:])}</text>')
+        shapes.append(
+            f'<text x="{x}" y="{_PLOT_HEIGHT + 18}" text-anchor="{anchor}">{html_text(row.name[-60:])}</text>'
+        )
     box = f"0 -10 {_PLOT_WIDTH} {_PLOT_HEIGHT + 34}"
     return f'<svg viewBox="{box}" role="img" aria-label="Share of the error by layer">{"".join(shapes)}</svg>'

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dla_toolkit._util.text import device_text, plural
+from dla_toolkit._util.text import decibels_text, device_text, plural
 from dla_toolkit.cli.command import Command, print_next
 from dla_toolkit.cli.options import core_option, device_options, preprocess_options, remote_option, take_preprocess
 from dla_toolkit.cli.output import is_verbose, output_options, print_json, print_table, print_text
@@ -93,7 +93,7 @@ def _print_tensors(tensors: Sequence["TensorResult"]) -> None:
         chosen = sorted(tensors, key=lambda tensor: tensor.verdict == "fail")[-_MOST_TENSORS:]
         shown, columns = [tensor for tensor in tensors if tensor in chosen], _MAIN_COLUMNS
     columns = {title: field for title, field in columns.items() if any(getattr(t, field) is not None for t in shown)}
-    rows = [[t.name, t.verdict, *(_decibels(getattr(t, field)) for field in columns.values())] for t in shown]
+    rows = [[t.name, t.verdict, *(decibels_text(getattr(t, field)) for field in columns.values())] for t in shown]
     print_table(["tensor", "verdict", *columns], rows)
     if rest := [tensor for tensor in tensors if tensor not in shown]:
         failed = sum(tensor.verdict == "fail" for tensor in rest)
@@ -110,7 +110,3 @@ def _print_layers(report: "LayerReport", html: str | None) -> None:
     if report.pins:
         print_text(f"\nTo keep the worst layer in FP16, build with {report.pins_option()}")
     print_text(f"Wrote {html}, which has every layer." if html else "--html FILE and --verbose give every layer.")
-
-
-def _decibels(value: float | None) -> str:
-    return "" if value is None else "exact" if value == math.inf else f"{value:.1f} dB"

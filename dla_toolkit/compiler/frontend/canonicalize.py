@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit._util.text import plural, shape_text
 from dla_toolkit.compiler.execute.session import node_session
 from dla_toolkit.compiler.frontend.branches import BRANCHES, close_branch
@@ -206,7 +207,7 @@ class _Sweep:
         shape = static_shape(optional_input(node, 0))
         if node.op_type == "Split" and optional_input(node, 1) is None and shape is not None:
             length, count = shape[axis_of(node)], len(node.outputs)
-            size = -(-length // count)
+            size = ceil_div(length, count)
             self.editor.set_input(node, 1, [*[size] * (count - 1), length - size * (count - 1)])
         elif node.op_type == "CastLike" and (dtype := operand(node, 1).dtype) is not None:
             node.op_type = "Cast"

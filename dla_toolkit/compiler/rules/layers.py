@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit._util.text import shape_text
 from dla_toolkit.compiler.ir import ops, query
 from dla_toolkit.compiler.ir.editor import permutation
@@ -249,13 +250,9 @@ def _lrn(node: ir.Node, precision: Precision) -> Iterator[Breach]:
 def cbuf_banks(channels: int, kernel: Sequence[int], width: int, dilation_h: int, precision: Precision) -> int:
     """NVIDIA's estimate of the buffer that a Conv needs: one kernel, and the input rows under it."""
     pixel_bytes = channels * ELEMENT_BYTES[precision]
-    weight_banks = _ceil_div(pixel_bytes * kernel[0] * kernel[1], _BANK_BYTES)
-    row_entries = _ceil_div(_ceil_div(pixel_bytes, _ATOM_BYTES) * width, _ATOMS_PER_ENTRY)
-    return weight_banks + _ceil_div(row_entries * ((kernel[0] - 1) * dilation_h + 1), _ENTRIES_PER_BANK)
-
-
-def _ceil_div(count: int, unit: int) -> int:
-    return -(-count // unit)
+    weight_banks = ceil_div(pixel_bytes * kernel[0] * kernel[1], _BANK_BYTES)
+    row_entries = ceil_div(ceil_div(pixel_bytes, _ATOM_BYTES) * width, _ATOMS_PER_ENTRY)
+    return weight_banks + ceil_div(row_entries * ((kernel[0] - 1) * dilation_h + 1), _ENTRIES_PER_BANK)
 
 
 def _conv(node: ir.Node, precision: Precision) -> Iterator[Breach]:

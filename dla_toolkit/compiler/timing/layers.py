@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import round_up
 from dla_toolkit.compiler.ir import ops, query
 from dla_toolkit.compiler.numerics.int8_model import fusable_add, fused_activation, silu_input
 from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
@@ -82,7 +83,7 @@ def channels_in_an_atom(precision: Precision) -> int:
 def stored_bytes(shape: Sequence[int], precision: Precision) -> int:
     """A tensor's size inside a loadable, where each pixel's channels fill whole atoms."""
     batch, channels, *image = (*shape, 1, 1)
-    return batch * math.prod(image) * _up(channels * ELEMENT_BYTES[precision], _ATOM_BYTES)
+    return batch * math.prod(image) * round_up(channels * ELEMENT_BYTES[precision], _ATOM_BYTES)
 
 
 def unit_and_work(node: ir.Node, precision: Precision, *, from_pixels: bool = False) -> tuple[Unit, int]:
@@ -93,10 +94,9 @@ def unit_and_work(node: ir.Node, precision: Precision, *, from_pixels: bool = Fa
         *rows, kernels = query.static_shape(node.outputs[0]) or (1,)
         channels = query.macs(node) // max(math.prod(rows) * kernels, 1)
         if precision == "fp16":
-            return "fp16_conv", _up(math.prod(rows), _FP16_PIXELS) * _up(channels, _FP16_STEP) * _up(
-                kernels, _FP16_STEP
-            )
-        return "int8_conv", math.prod(rows) * _up(channels, _STEP) * _up(kernels, _STEP)
+            pixels = round_up(math.prod(rows), _FP16_PIXELS)
+            return "fp16_conv", pixels * round_up(channels, _FP16_STEP) * round_up(kernels, _FP16_STEP)
+        return "int8_conv", math.prod(rows) * round_up(channels, _STEP) * round_up(kernels, _STEP)
     if node.op_type == "Softmax":
         return "softmax", math.prod(_shape(node.outputs[0]))
     written = sum(stored_bytes(_shape(value), precision) for value in node.outputs)
@@ -112,19 +112,19 @@ def _convolution(node: ir.Node, precision: Precision, from_pixels: bool) -> tupl
     kernel = _shape(node.inputs[1])[2:]
     lines, taps, is_depthwise = batch * math.prod(rows), math.prod(kernel), 1 < groups == channels
     if precision == "fp16":
-        group = _up(channels // groups, _FP16_STEP) * _up(kernels // groups, _FP16_STEP)
-        slots = _up(kernels, _FP16_STEP) * _FP16_STEP if is_depthwise else groups * group
-        return "fp16_conv", lines * _up(width, _FP16_PIXELS) * taps * slots
+        group = round_up(channels // groups, _FP16_STEP) * round_up(kernels // groups, _FP16_STEP)
+        slots = round_up(kernels, _FP16_STEP) * _FP16_STEP if is_depthwise else groups * group
+        return "fp16_conv", lines * round_up(width, _FP16_PIXELS) * taps * slots
     if is_depthwise:
-        return "int8_depthwise", lines * width * taps * _up(kernels, _ATOM_BYTES)
+        return "int8_depthwise", lines * width * taps * round_up(kernels, _ATOM_BYTES)
     if from_pixels:  # A row of the kernel is folded into channels, and up to four rows share a step.
         row = 4 * kernel[-1]
         rows_in_a_step = next((count for count in (4, 2) if count * row <= _STEP), 1)
-        depth = math.ceil(kernel[0] / rows_in_a_step) * _up(row, _STEP)
+        depth = math.ceil(kernel[0] / rows_in_a_step) * round_up(row, _STEP)
     else:
-        depth = taps * _up(channels // groups, _STEP)
+        depth = taps * round_up(channels // groups, _STEP)
     shares_steps = channels == kernels and channels // groups < _STEP
-    breadth = _up(kernels, _STEP) if shares_steps else groups * _up(kernels // groups, _STEP)
+    breadth = round_up(kernels, _STEP) if shares_steps else groups * round_up(kernels // groups, _STEP)
     return "int8_conv", lines * width * depth * breadth
 
 
@@ -200,7 +200,8 @@ class _Fuser:
             weights = math.prod(_shape(first.inputs[1])) * (2 * batch if precision == "fp16" else 1)
             if unit == "int8_conv" and self._sparse and _is_sparse(first):
                 depth = _shape(first.inputs[1])[1]
-                work, weights = work * _up(depth, 2 * _STEP) // (2 * _up(depth, _STEP)), int(weights * _SPARSE_BYTES)
+                work = work * round_up(depth, 2 * _STEP) // (2 * round_up(depth, _STEP))
+                weights = int(weights * _SPARSE_BYTES)
         else:
             passes = len(first.outputs)
             if first.op_type in ops.MATRIX_PRODUCTS:
@@ -271,7 +272,3 @@ def _shape(value: ir.Value | None) -> tuple[int, ...]:
     """Of at least four axes. Only a layer that the rules were told not to judge can have fewer, or unknown ones."""
     shape = query.static_shape(value) or ()
     return (*shape, *[1] * (4 - len(shape)))
-
-
-def _up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from dla_toolkit._util.arithmetic import two_digits
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import plural
 from dla_toolkit.compiler.execute.plan import PlanRunner
@@ -77,7 +78,7 @@ class AccuracyMeter:
             elif judges_error and name in self._decisive and (fault := errors.shortfall(*bars)):
                 faults.append(f"{name!r} is far from the float model's: {fault}")
             tensors[name] = TensorAccuracy(
-                working_range=float(f"{least if self._is_synthetic else errors.working_range:.2g}"),
+                working_range=two_digits(least if self._is_synthetic else errors.working_range),
                 median_db=_stored(errors.median_db),
                 worst_db=_stored(errors.worst_db),
                 role="decisive" if name in self._decisive else "selected" if name in self._selected else "inner",

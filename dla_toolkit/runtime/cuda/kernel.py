@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.errors import InputError, MachineError
 from dla_toolkit.loadable.layout import ELEMENT_BYTES, Layout
 from dla_toolkit.loadable.preprocess import Normalization
@@ -72,7 +73,7 @@ class Geometry:
         self.stored = ELEMENT_BYTES[layout.precision]
         self.n, self.c, self.h, self.w = layout.shape
         self.lanes = layout.lanes
-        self.planes = -(-self.c // self.lanes)
+        self.planes = ceil_div(self.c, self.lanes)
         self.row_pixels = layout.row_stride // (self.lanes * self.stored)
         self.strides, self.runs = _nchw_strides(spec)
         if layout.row_stride == self.w * self.lanes * self.stored and self._rows_adjoin():
@@ -80,10 +81,10 @@ class Geometry:
         self._check_alignment()
         self.realigns = self._should_realign()
         self.tiling = self.choose_tiling()
-        covered = self.row_pixels if spec.pack else (-(-self.w // WARP) + 1) * WARP if self.realigns else self.w
-        self.tiles_per_row = -(-covered // self.tiling.pixels)
+        covered = self.row_pixels if spec.pack else (ceil_div(self.w, WARP) + 1) * WARP if self.realigns else self.w
+        self.tiles_per_row = ceil_div(covered, self.tiling.pixels)
         self.tiles = self.n * self.planes * self.h * self.tiles_per_row * self.lanes // self.tiling.channels
-        self.blocks = -(-self.tiles // THREADS)
+        self.blocks = ceil_div(self.tiles, THREADS)
 
     def choose_tiling(self) -> Tiling:
         """The choices that were fastest on an H100. All aim at wide accesses that fill whole sectors."""
