@@ -10,10 +10,8 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.ir import ops
 from dla_toolkit.compiler.ir.query import macs, size
-from dla_toolkit.compiler.options import ModelOptions
-from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.precision_policy import PrecisionPolicy
-from dla_toolkit.compiler.timing.layers import hardware_layers, layers_of, reformatting
+from dla_toolkit.compiler.timing.layers import layers_of, reformatting
 from dla_toolkit.compiler.timing.model import FITTED, LEAST, MOST, Clocks, HardwareLayer, Parameters, WorkTable
 from dla_toolkit.loadable.layout import ELEMENT_BYTES, Precision
 from dla_toolkit.loadable.manifest import Binding
@@ -71,11 +69,6 @@ def is_worth_its_time(removed_noise: float, remaining_noise: float, added_share:
 def is_nearer_int8(ms: float, int8_ms: float, fp16_ms: float) -> bool:
     """Whether a mended build is still what was asked for: as good as INT8's time, or nearer to that than to FP16's."""
     return ms <= max(MOST_TIME_FOR_ACCURACY * int8_ms, (int8_ms + fp16_ms) / 2)
-
-
-def plan_ms(plan: Plan, options: ModelOptions) -> float:
-    """One task of each of a plan's loadables."""
-    return WorkTable(hardware_layers(plan, options)).ms(CLOCKS)
 
 
 def wins(new: Array, old: Array) -> bool:

@@ -12,16 +12,21 @@ TRAINED = (*PRODUCTS, "BatchNormalization")
 """Training sets their parameters, and so the range of their results."""
 WINDOW_POOLS = ("MaxPool", "AveragePool")
 GLOBAL_POOLS = ("GlobalMaxPool", "GlobalAveragePool")
+POOLS = (*WINDOW_POOLS, *GLOBAL_POOLS)
 DLA_POOLS = (*WINDOW_POOLS, "GlobalMaxPool")
 """The pools that can be in a loadable."""
 WINDOWED = (*CONVOLUTIONS, *WINDOW_POOLS, "LpPool")
 """They have a kernel, strides and pads."""
-NCHW_ONLY = (*CONVOLUTIONS, *WINDOW_POOLS, *GLOBAL_POOLS, "BatchNormalization", "LRN", "SpaceToDepth", "DepthToSpace")
+NCHW_ONLY = (*CONVOLUTIONS, *POOLS, "BatchNormalization", "LRN", "SpaceToDepth", "DepthToSpace")
 """They take the second axis for the channels, and the rest for the image."""
 NORMS = ("LayerNormalization", "InstanceNormalization")
 """They normalize by the statistics of their own input."""
 REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
-SHRINKING = (*WINDOW_POOLS, *GLOBAL_POOLS, "ReduceMean", "ReduceMax")
+LONG_SUMS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
+"""They add up whole axes."""
+AVERAGES = (*LONG_SUMS, "AveragePool")
+"""Their result is a mean, or a multiple of one."""
+SHRINKING = (*POOLS, "ReduceMean", "ReduceMax")
 """They summarize a feature map in fewer values."""
 POINTWISE = (
     *("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Clip", "Abs", "Neg", "HardSigmoid", "HardSwish", "Gelu"),
@@ -75,9 +80,11 @@ NO_LARGER = (*DLA_POOLS, *DLA_MOVES, "Concat", "Resize", "Relu", "Clip", "Abs", 
 COMMUTES_WITH_SATURATION = (*DLA_MOVES, "MaxPool", "Concat", "Relu", "Clip")
 EXACT = (*DLA_MOVES, "Concat", "MaxPool", "Max", "Min", "Relu", "Abs")
 """They round nothing: whatever type holds their inputs holds their result."""
-SUMMING = (*TRAINED, "Add", "Sub", "GlobalAveragePool", "ReduceMean", "ReduceSum")
+SUMMING = (*TRAINED, "Add", "Sub", *LONG_SUMS)
 """They add up terms, which may cancel and leave the rounding errors."""
-BOUNDED = ("Sigmoid", "Tanh", "Softmax", "Clip")
+SQUASHING = ("Sigmoid", "Tanh", "Softmax")
+"""They map any input smoothly into a fixed range."""
+BOUNDED = (*SQUASHING, "Clip")
 """The layers of a loadable that can make a gate: their result is bounded whatever their input."""
 UNIT_RANGE = ("Sigmoid", "HardSigmoid", "Softmax")
 """Their result lies between 0 and 1."""

@@ -294,20 +294,26 @@ def is_discontinuous(node: ir.Node) -> bool:
     if node.op_type in DISCONTINUOUS:
         return True
     results = (value for value in node.outputs if value.name and not isinstance(value.type, ir.SequenceType))
-    return not all(map(_is_real, results)) and any(map(_is_real, activations(node)))
+    return not all(map(is_real, results)) and any(map(is_real, activations(node)))
 
 
-def _is_real(value: ir.Value) -> bool:
+def is_real(value: ir.Value) -> bool:
+    """Whether its type is known, and a floating-point one."""
     return value.dtype is not None and value.dtype.is_floating_point()
 
 
-def after_discontinuity(nodes: Iterable[ir.Node]) -> set[str]:
-    """The tensors at or downstream of a discontinuous node. They go by name, so the nodes may be of several parts."""
+def downstream(nodes: Iterable[ir.Node], is_start: Callable[[ir.Node], bool]) -> set[str]:
+    """The results of the starting nodes, and all that depend on them. They go by name, so nodes may span parts."""
     found: set[str] = set()
     for node in nodes:
-        if is_discontinuous(node) or not found.isdisjoint(map(name_of, reads(node))):
+        if is_start(node) or not found.isdisjoint(map(name_of, reads(node))):
             found.update(value.name for value in node.outputs if value.name)
     return found
+
+
+def after_discontinuity(nodes: Iterable[ir.Node]) -> set[str]:
+    """The tensors at or downstream of a discontinuous node."""
+    return downstream(nodes, is_discontinuous)
 
 
 class DisjointSets:

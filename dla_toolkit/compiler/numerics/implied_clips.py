@@ -22,8 +22,7 @@ from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 _CODES_A_SIDE = 127
 _FREE_TOPS = Interval(1.0, 127.0)  # A Clip from 0 to such a top is one activation on DLA, as a Relu is.
 _WIDEST_TIE = 2.0
-_POOLS = (*ops.WINDOW_POOLS, *ops.GLOBAL_POOLS)
-_ROUNDING_LAYERS = (*ops.TRAINED, *ops.ELEMENTWISE, *_POOLS, "Concat")
+_ROUNDING_LAYERS = (*ops.TRAINED, *ops.ELEMENTWISE, *ops.POOLS, "Concat")
 _SELF_GATED_FLOORS = {"Sigmoid": -0.2785, "HardSwish": -0.375}
 _CLIP_TAKES_INPUTS = 11
 
@@ -99,7 +98,7 @@ class ImpliedClips:
         """DLA gives one range to the tensors around a pool or Concat, and to an ElementWise's inputs."""
         sets = query.DisjointSets()
         for node in self._model.graph:
-            if node.op_type in (*_POOLS, "Concat") or node.outputs[0] in self._marks:
+            if node.op_type in (*ops.POOLS, "Concat") or node.outputs[0] in self._marks:
                 sets.join(*query.activations(node), node.outputs[0])
             elif node.op_type in ops.ELEMENTWISE and node.op_type != "Mul":  # A gate is rescaled to meet the range.
                 sets.join(*query.activations(node))

@@ -1,8 +1,10 @@
 """What the graph alone says about how a plan's results are to be compared."""
 
+import onnx_ir as ir
+
 from dla_toolkit.compiler.ir import ops
-from dla_toolkit.compiler.ir.query import activations, is_discontinuous, name_of, reads
-from dla_toolkit.compiler.plan import DlaGraph, Plan
+from dla_toolkit.compiler.ir.query import activations, downstream, is_discontinuous, is_real, name_of, reads
+from dla_toolkit.compiler.plan import Plan
 
 PROBABILITY_RANGE = 1 / 128
 """A probability's working range is at least this, however silent it is: nobody reads one of 1e-7."""
@@ -20,9 +22,8 @@ def decisive_tensors(float_plan: Plan) -> list[str]:
     Tensors before them may be far off to no harm, as the logits of a detector's background are.
     """
     selected = after_selection(float_plan)
-    nodes = (node for part in float_plan.parts for node in part.model.graph)
-    selecting = (node for node in nodes if not selected.isdisjoint(map(name_of, node.outputs)))
-    read = (v for node in selecting for v in activations(node) if v.dtype is not None and v.dtype.is_floating_point())
+    selecting = (node for node in _nodes(float_plan) if not selected.isdisjoint(map(name_of, node.outputs)))
+    read = (value for node in selecting for value in activations(node) if is_real(value))
     names = [*(tensor.name for tensor in float_plan.interface.outputs), *map(name_of, read)]
     return [name for name in dict.fromkeys(names) if name not in selected]
 
@@ -30,7 +31,7 @@ def decisive_tensors(float_plan: Plan) -> list[str]:
 def least_working_ranges(float_plan: Plan) -> dict[str, float]:
     """For each compared or decisive tensor, the working range that it has whatever the data."""
     probabilities: set[str] = set()
-    for node in (node for part in float_plan.parts for node in part.model.graph):
+    for node in _nodes(float_plan):
         held = [name_of(value) in probabilities for value in activations(node)]
         if (
             node.op_type in ops.UNIT_RANGE
@@ -44,13 +45,14 @@ def least_working_ranges(float_plan: Plan) -> dict[str, float]:
 
 def after_selection(float_plan: Plan) -> set[str]:
     """The tensors that follow the host's choice among rounded values, where a near tie may fall either way."""
-    rounded: set[str] = set()
-    selected: set[str] = set()
-    for part in float_plan.parts:
-        for node in part.model.graph:
-            inputs, outputs = set(map(name_of, reads(node))), {value.name for value in node.outputs if value.name}
-            if inputs & selected or (inputs & rounded and not isinstance(part, DlaGraph) and is_discontinuous(node)):
-                selected |= outputs
-            if isinstance(part, DlaGraph) or inputs & rounded:
-                rounded |= outputs
-    return selected
+    on_dla = {node for part in float_plan.dla_graphs for node in part.model.graph}
+    rounded = downstream(_nodes(float_plan), on_dla.__contains__)
+
+    def selects(node: ir.Node) -> bool:
+        return node not in on_dla and not rounded.isdisjoint(map(name_of, reads(node))) and is_discontinuous(node)
+
+    return downstream(_nodes(float_plan), selects)
+
+
+def _nodes(plan: Plan) -> list[ir.Node]:
+    return [node for part in plan.parts for node in part.model.graph]

@@ -27,10 +27,8 @@ _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _LEAST_GUARD = {"fp16": _SMALLEST_NORMAL, "int8": 1.0}  # An INT8 step depends on the data, and is often over 0.1.
 
 _COPIES = (*ops.PERMUTATIONS, *ops.SLICES, "Cast", "Expand", "Tile", "Gather")
-_AVERAGES = ("ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool")
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare")
 _GUARDS = ("Add", "Sum", "Sub", "Max", "Min", "Clip")
-_GATES = ("Sigmoid", "Softmax", "Tanh")
 _KEEPS_DEGREE = {
     *(*_COPIES, *_GUARDS, *ops.SHRINKING, *ops.REDUCTIONS, *ops.KEEPS_FACTOR),
     *("Concat", "Pad", "Mean", "Neg", "Where", "BatchNormalization"),
@@ -145,7 +143,7 @@ class _Chains:
             return None
         if node.op_type in _SUMS and node.inputs[0] not in self._degrees:
             return limits.FP16_SQUARES.finding(node, "a sum")
-        if node.op_type in _GATES and any(map(self._may_vanish, self._poles[result])):
+        if node.op_type in ops.SQUASHING and any(map(self._may_vanish, self._poles[result])):
             return limits.FP16_GUARD.finding(node, "the tail of its result")
         if node.op_type in _GUARDS and (guard := self._lost_guard(node)):
             return limits.FP16_GUARD.finding(node, f"a guard of {guard:.3g}")
@@ -170,7 +168,7 @@ class _Chains:
         """A square that is neither averaged nor divided by is an activation, and so one of the model's own tensors."""
         if len(chain) > 1 and any(map(_pole_operand, chain)):
             return True
-        averaged = (operand(node) for node in chain if node.op_type in _AVERAGES)
+        averaged = (operand(node) for node in chain if node.op_type in ops.AVERAGES)
         return any(value in self._degrees and self._intervals[value].peak > _LARGEST for value in averaged)
 
 
@@ -244,11 +242,11 @@ def _spelling(value: ir.Value | None, depth: int = _SPELLING_DEPTH) -> Hashable:
     """Equal for tensors of equal magnitude. Exporters often compute x - mean once for each factor."""
     if value is None or query.is_constant(value):
         return None
-    node = made_by(value, *ops.PACKING, "Abs", "Neg", "Mul", "Div", "Sub", *_AVERAGES) if depth else None
+    node = made_by(value, *ops.PACKING, "Abs", "Neg", "Mul", "Div", "Sub", *ops.AVERAGES) if depth else None
     if node is None:
         return value
     sources = tuple(_spelling(source, depth - 1) for source in activations(node))
-    return sources[0] if len(sources) == 1 and node.op_type not in _AVERAGES else (node.op_type, sources)
+    return sources[0] if len(sources) == 1 and node.op_type not in ops.AVERAGES else (node.op_type, sources)
 
 
 def _starts_softmax(power: ir.Node) -> bool:
@@ -280,10 +278,10 @@ def _with_centring(chain: set[ir.Node]) -> set[ir.Node]:
 def _mean_of(value: ir.Value, sources: set[ir.Value]) -> list[ir.Node]:
     """The nodes that compute the value as an average of one of `sources`, if it is one."""
     path: list[ir.Node] = []
-    while (node := value.producer()) and (node.op_type in (*_COPIES, *_AVERAGES) or _is_scaling(node)):
+    while (node := value.producer()) and (node.op_type in (*_COPIES, *ops.AVERAGES) or _is_scaling(node)):
         path.append(node)
         value = activations(node)[0]
-        if node.op_type in _AVERAGES and _root(value) in sources:
+        if node.op_type in ops.AVERAGES and _root(value) in sources:
             return path
     return []
 
@@ -317,7 +315,7 @@ def _wide_integers(graph: ir.Graph, *, has_data: bool) -> HostLayers:
     for node in graph if ranges else ():
         if not (known := [value for value in activations(node) if value in ranges]):
             continue
-        result, reals = node.outputs[0], [value for value in known if value.dtype and value.dtype.is_floating_point()]
+        result, reals = node.outputs[0], list(filter(query.is_real, known))
         followed.append(node)
         peak = max((ranges[value].peak for value in reals), default=0.0)
         if peak > _LARGEST and (is_16_bits or not has_data):

@@ -8,17 +8,16 @@ from msgspec.structs import replace
 
 from dla_toolkit._util.options import option
 from dla_toolkit.compiler.numerics.simulate import simulated
-from dla_toolkit.compiler.numerics.working_range import compared_tensors
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.prepared import Prepared
 from dla_toolkit.compiler.retry.open_part import OpenPart
 from dla_toolkit.compiler.validate.accuracy import AccuracyMeter, noise_bounds, require_sound, results_of
-from dla_toolkit.data.examples import Examples, on_grid
+from dla_toolkit.compiler.validate.golden import with_simulation_of
 from dla_toolkit.data.synthetic import Pattern
 from dla_toolkit.errors import MismatchError
 from dla_toolkit.loadable.manifest import Int8Record
-from dla_toolkit.measure import plain_sqnr_db, profile
+from dla_toolkit.measure import plain_sqnr_db
 from dla_toolkit.types import Feeds
 
 log = logging.getLogger(__name__)
@@ -71,19 +70,14 @@ def simulated_again(prepared: Prepared, plan: Plan) -> Prepared:
     The stored examples keep the float model's results, and get the new plan's simulation.
     """
     meter = AccuracyMeter(_in_float(prepared.plan), plan, ())
-    stored = Examples.from_bytes(prepared.examples, plan.interface) if prepared.examples else None
     # Synthetic inputs may not suit the model, so only what the second form itself spoils counts.
     if (found := meter.measure(plan)).fault and not meter.measure(prepared.plan, _GATE_MARGIN_DB).fault:
         require_sound(found, prepared.options)
     if prepared.options.min_sqnr is not None:
         message = "%s was met by the first form. A prepared folder has no data on which to measure the second."
         log.warning(message, option("min_sqnr", prepared.options.min_sqnr))
-    if stored:
-        results = results_of(simulated(plan), [example.inputs for example in stored.items], compared_tensors(plan))
-        for example, got in zip(stored.items, results, strict=True):
-            example.simulated = {name: on_grid(got[name], old.shape) for name, old in example.simulated.items()}
-            example.profiles = {name: profile(got[name]) for name in example.profiles}
-    return dataclasses.replace(prepared, plan=plan, examples=stored.to_bytes() if stored else None)
+    examples = with_simulation_of(plan, prepared.examples) if prepared.examples else None
+    return dataclasses.replace(prepared, plan=plan, examples=examples)
 
 
 def _in_float(plan: Plan) -> Plan:

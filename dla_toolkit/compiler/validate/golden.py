@@ -12,7 +12,7 @@ from dla_toolkit.compiler.numerics.simulate import simulated
 from dla_toolkit.compiler.numerics.working_range import after_selection, compared_tensors
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.validate.accuracy import noise_bounds, results_of
-from dla_toolkit.data.examples import Example, Examples, thinned
+from dla_toolkit.data.examples import Example, Examples, on_grid, thinned
 from dla_toolkit.data.synthetic import Pattern
 from dla_toolkit.measure import compare, is_newly_not_finite, profile
 from dla_toolkit.types import Array, Feeds
@@ -53,6 +53,16 @@ def golden_outputs(
         {name: meter.sqnr_db for name, meter in judged.items()},
         {name: meter.worst_slice_db for name, meter in judged.items()},
     )
+
+
+def with_simulation_of(plan: Plan, stored: bytes) -> bytes:
+    """The stored examples with this plan's simulated results, thinned and profiled as the earlier ones were."""
+    examples = Examples.from_bytes(stored, plan.interface)
+    results = results_of(simulated(plan), [example.inputs for example in examples.items], compared_tensors(plan))
+    for example, whole in zip(examples.items, results, strict=True):
+        example.simulated = {name: on_grid(whole[name], old.shape) for name, old in example.simulated.items()}
+        example.profiles = {name: profile(whole[name]) for name in example.profiles}
+    return examples.to_bytes()
 
 
 def without_samples(plan: Plan, stored: bytes) -> bytes | None:

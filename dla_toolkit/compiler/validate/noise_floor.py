@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit.compiler.ir import ops
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.ops import PRODUCTS, SUMMING, UNIT_RANGE
 from dla_toolkit.compiler.ir.query import constant, name_of
 from dla_toolkit.types import Array, Shape
 
 _OFFSETS = 1 << 16
-_LONG_SUMS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
 _AXES_AS_INPUT = 18
 
 
@@ -53,7 +53,7 @@ class Perturbation:
             # The error of a Sigmoid or Softmax does not shrink with its result, which is 0.5 plus something.
             if node.op_type in UNIT_RANGE:
                 return editor.add("Add", result, editor.add("Sub", factor, 1.0))
-            return editor.add("Mul", self._in_float64(node, shape) if node.op_type in _LONG_SUMS else result, factor)
+            return editor.add("Mul", self._in_float64(node, shape) if node.op_type in ops.LONG_SUMS else result, factor)
 
         editor.insert_after(node.outputs[0], perturbed, take_name=True)
 
