@@ -7,7 +7,10 @@ import platform
 import re
 from pathlib import Path
 
-PAGES = [Path(__file__).resolve().parents[1] / name for name in ("docs/performance.md", "benchmarks/README.md")]
+from benchmarks.places import ROOT, TRAINED_VARIABLE
+from dla_toolkit.onnx_session import silence_telemetry
+
+PAGES = [ROOT / name for name in ("docs/performance.md", "benchmarks/README.md")]
 _SECTION = re.compile(r"<!-- benchmark (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 NEEDS_A_GPU = {"gpu"}
 NEED_TRAINED_MODELS = {"int8_tasks", "int8_ablation", "predictor_accuracy"}
@@ -24,7 +27,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; default: all that need no GPU")
     parser.add_argument("--write", action="store_true", help="replace their sections of the pages")
     arguments = parser.parse_args()
-    skipped = NEEDS_A_GPU | (set() if "DLA_TOOLKIT_TRAINED" in os.environ else NEED_TRAINED_MODELS)
+    silence_telemetry()  # Some peers import ONNX Runtime themselves.
+    skipped = NEEDS_A_GPU | (set() if TRAINED_VARIABLE in os.environ else NEED_TRAINED_MODELS)
     for name in arguments.names or [name for name in known if name not in skipped]:
         report = importlib.import_module(f"benchmarks.{name}").report().strip()
         section = f"{report}\n\nCommand: `python -m benchmarks {name}`. Host: {machine()}."

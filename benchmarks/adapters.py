@@ -7,10 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 import dla_toolkit
+from benchmarks.places import ZOO, borrow_zoo_packages
 from benchmarks.timing import duration, side_by_side, table
 from dla_toolkit import Frame, InferenceSession, build_loadable, virtual
-from tests.conftest import ZOO
-from tests.integrations.conftest import borrow_packages
 from tests.tiny import Tiny
 
 _Job = Callable[[], object]
@@ -25,7 +24,7 @@ def _cases() -> Iterator[tuple[str, _Job, _Job]]:
             direct = partial(session.contexts[0].submit, image)
             yield f"`InferenceSession.run`, 3x{side}x{side}", partial(session.run, None, {"x": image}), direct
 
-    borrow_packages(ZOO.parent / "zoo-venv")
+    borrow_zoo_packages()
     import torch
 
     torch.set_num_threads(1)

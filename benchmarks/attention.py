@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from benchmarks.places import zoo_file
 from benchmarks.timing import duration, side_by_side, table
-from benchmarks.zoo import zoo_file
 from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.frontend import load_model
 from dla_toolkit.compiler.ir import query

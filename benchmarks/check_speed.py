@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.places import zoo_file
 from benchmarks.timing import duration, table
-from benchmarks.zoo import zoo_file
 from dla_toolkit._util.text import bytes_text
 from tests.tiny import Tiny
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import dla_toolkit
-from benchmarks import zoo
+from benchmarks.places import zoo_file
 from benchmarks.timing import duration, side_by_side, table
 
 MODELS = ("squeezenet1_1", "resnet50", "yolov8n")
@@ -61,7 +61,7 @@ def report() -> str:
     columns = []
     for name in MODELS:
         with tempfile.TemporaryDirectory() as folder:
-            columns.append(one_model(next(zoo.FOLDER.glob(f"{name}.*.onnx")), Path(folder)))
+            columns.append(one_model(zoo_file(name), Path(folder)))
     rows = [[label, *(duration(column[label]) for column in columns)] for label in columns[0]]
     return f"""## Commands
 

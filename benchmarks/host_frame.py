@@ -10,6 +10,7 @@ import skimage.data
 
 import dla_toolkit
 from benchmarks.peers.packing import packers, steps, unpackers
+from benchmarks.places import zoo_file
 from benchmarks.timing import duration, side_by_side, table
 from dla_toolkit import virtual
 from dla_toolkit.compiler.frontend import load_model
@@ -18,7 +19,6 @@ from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.partition.subgraphs import cut
 from dla_toolkit.loadable.bundle import Loadable
 from dla_toolkit.onnx_session import open_session
-from tests.conftest import ZOO
 from tests.tiny import Tiny
 
 TARGET = 0.25
@@ -95,7 +95,7 @@ def report() -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = segmenter(Path(folder) / "segmenter.onnx")
         rows = [
-            row("YOLOv8n, 640x640", next(ZOO.glob("yolov8n.*.onnx")), noise(640)),
+            row("YOLOv8n, 640x640", zoo_file("yolov8n"), noise(640)),
             row("Resize and ArgMax, 21x512x512, on noise, where every class contends", path, noise(512)),
             row("The same, on a photograph, where fewer classes contend", path, photograph()),
         ]

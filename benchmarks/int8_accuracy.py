@@ -6,9 +6,8 @@ import logging
 
 import numpy as np
 import onnx
-import onnxruntime
 
-from benchmarks.quantization import peer, photos, shapes
+from benchmarks.quantization import peer, photos, shape_scores, shapes
 from benchmarks.quantization.models import CACHE, trained_model
 from benchmarks.timing import table
 from dla_toolkit import Context, build_loadable
@@ -21,7 +20,7 @@ CLASSIFIERS = (
     "mobilenetv3_large_100.ra_in1k",
     "efficientnet_b0.ra_in1k",
 )
-TASKS = {"detector": ("mAP", shapes.mean_average_precision), "segmenter": ("mIoU", shapes.mean_iou)}
+TASKS = {"detector": ("mAP", shape_scores.mean_average_precision), "segmenter": ("mIoU", shape_scores.mean_iou)}
 SAMPLES = 48
 SCORED_SCENES = 500
 
@@ -34,7 +33,7 @@ def int8_context(model, calibration, **options):
 
 def peer_scores(model, calibration, scored, score):
     """`score` of each calibrator's model. They take minutes, so they are kept under a hash of all that they rest on."""
-    digest = hashlib.sha256(onnxruntime.__version__.encode() + onnx.load(model).SerializeToString())
+    digest = hashlib.sha256(peer.VERSION.encode() + onnx.load(model).SerializeToString())
     for array in (*calibration, *scored):
         digest.update(array.tobytes())
     path = CACHE / f"peer-{digest.hexdigest()[:16]}.json"
@@ -94,7 +93,7 @@ def report() -> str:
     return f"""## INT8 accuracy
 
 A default INT8 build on the virtual DLA, with INT8 inputs and outputs and every convolution in INT8, beside the best of
-the MinMax, Entropy and Percentile calibrators of ONNX Runtime {onnxruntime.__version__} (symmetric, per-channel
+the MinMax, Entropy and Percentile calibrators of ONNX Runtime {peer.VERSION} (symmetric, per-channel
 weights), which need not tie any ranges. The models are timm's, trained on ImageNet. Both calibrate on the same
 {SAMPLES} crops of six of scikit-image's photographs, and are scored on {SAMPLES} crops of six others, by plain SQNR and
 by agreement with the float model's top-1 class. Target: a gain of 6 dB, which halves the RMS error. The repair's

@@ -13,6 +13,7 @@ import onnx_ir as ir
 import skimage.data
 
 import dla_toolkit
+from benchmarks.places import borrow_zoo_packages, zoo_file
 from benchmarks.timing import duration, table
 from dla_toolkit import Frame, virtual
 from dla_toolkit.compiler.execute.session import OrtSession
@@ -25,10 +26,8 @@ from dla_toolkit.data.resizing import to_input
 from dla_toolkit.loadable.manifest import Tensor
 from dla_toolkit.loadable.preprocess import PRESETS
 from dla_toolkit.tasks.decoding import candidates
-from tests.conftest import ZOO
-from tests.integrations.conftest import borrow_packages
 
-borrow_packages(ZOO.parent / "zoo-venv")
+borrow_zoo_packages()
 cv2, torch, ultralytics = map(import_module, ("cv2", "torch", "ultralytics"))
 
 FULL_HD = (1920, 1080)
@@ -139,7 +138,7 @@ def report() -> str:
     usual, crowded = [(FULL_HD, USUAL)], [(FULL_HD, count) for count in (1000, 5000)]
     with tempfile.TemporaryDirectory() as folder:
         boxes, masks, pose = (
-            with_trained_scores(next(ZOO.glob(f"{name}.*.onnx")), Path(folder, f"{name}.onnx"))
+            with_trained_scores(zoo_file(name), Path(folder, f"{name}.onnx"))
             for name in ("yolov8n", "yolov8n-seg", "yolov8n-pose")
         )
         lines = [

@@ -6,7 +6,6 @@ coco/object_detection.
 
 import contextlib
 import io
-import os
 from importlib import import_module
 from pathlib import Path
 
@@ -14,13 +13,12 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from benchmarks.places import SHARED_MODELS, borrow_zoo_packages, trained_folder
 from benchmarks.timing import table
 from dla_toolkit import Frame, Predictor, build_loadable
 from dla_toolkit.onnx_session import open_session
-from tests.conftest import SHARED, ZOO
-from tests.integrations.conftest import borrow_packages
 
-borrow_packages(ZOO.parent / "zoo-venv")
+borrow_zoo_packages()
 cv2, torch, ops, ultralytics = map(import_module, ("cv2", "torch", "torchvision.ops", "ultralytics"))
 
 LEAST_CONFIDENCE, IOU = 0.001, 0.7
@@ -91,11 +89,11 @@ def boxes_row(name: str, model: Path, pictures: dict[Path, np.ndarray]) -> list[
 
 
 def report() -> str:
-    folder = Path(os.environ["DLA_TOOLKIT_TRAINED"])
+    folder = trained_folder()
     pictures = {path: cv2.imread(str(path)) for path in sorted(folder.glob("coco/object_detection/images/val*/*.jpg"))}
     rows = [
         map_row("YOLOv5n", folder / "yolov5n.onnx", "yolo", pictures),
-        map_row("YOLOX-nano", SHARED / "data/models/yolox_nano.onnx", "yolox", pictures),
+        map_row("YOLOX-nano", SHARED_MODELS / "yolox_nano.onnx", "yolox", pictures),
         boxes_row("A YOLOv8s for people", folder / "yolov8s_fall.onnx", pictures),
     ]
     return f"""## Predictor's results

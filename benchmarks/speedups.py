@@ -11,12 +11,13 @@ import tempfile
 from pathlib import Path
 
 import dla_toolkit
+from benchmarks.places import ROOT, ZOO, zoo_file
 from benchmarks.timing import table
-from benchmarks.zoo import CLASSIFIERS, FOLDER, WITH_HOST_TAIL, zoo_file
+from benchmarks.zoo import CLASSIFIERS, WITH_HOST_TAIL
 
 BASELINE = "d5848e2"
 PRECISIONS = ("int8", "fp16")
-_KEPT = FOLDER.parent / f"prepared-by-{BASELINE}"
+_KEPT = ZOO.parent / f"prepared-by-{BASELINE}"
 _PREPARE = """
 import sys, numpy, onnx, dla_toolkit
 model, precision, output = sys.argv[1:]
@@ -32,7 +33,7 @@ def _prepared_by_baseline(name: str, precision: str) -> Path:
     folder = _KEPT / f"{name}.{precision}"
     if not folder.exists():
         _KEPT.mkdir(exist_ok=True)
-        archive = subprocess.check_output(["git", "archive", BASELINE, "dla_toolkit"], cwd=Path(__file__).parents[1])
+        archive = subprocess.check_output(["git", "archive", BASELINE, "dla_toolkit"], cwd=ROOT)
         with tempfile.TemporaryDirectory() as source, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             tar.extractall(source, filter="data")
             # Without `site`, an editable install cannot put today's package in its place.

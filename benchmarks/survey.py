@@ -1,12 +1,12 @@
 """Judges many timm and Ultralytics architectures, and names what splits those that are not one loadable."""
 
 import logging
-import os
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
 import dla_toolkit
+from benchmarks.places import ROOT, ZOO, ZOO_VENV
 from benchmarks.timing import table
 from dla_toolkit.compiler.frontend import load_model
 from dla_toolkit.compiler.ir.ops import PRODUCTS
@@ -14,9 +14,8 @@ from dla_toolkit.compiler.ir.query import activations
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.report import CheckReport
 
-CACHE = Path(os.environ.get("DLA_TOOLKIT_CACHE", Path.home() / ".cache/dla_toolkit"))
 MODELS = Path(__file__).with_name("survey.txt")
-MAKE_ZOO = Path(__file__).resolve().parents[1] / "scripts" / "make_zoo.sh"
+MAKE_ZOO = ROOT / "scripts" / "make_zoo.sh"
 
 
 class Result(NamedTuple):
@@ -37,9 +36,9 @@ def is_purely_convolutional(path: Path) -> bool:
 
 def judge(spec: str) -> Result:
     _, name, _, exporter = spec.split(":")
-    path = CACHE / "survey" / f"{name}.{exporter}.onnx"
+    path = ZOO.parent / "survey" / f"{name}.{exporter}.onnx"
     if not path.exists():
-        subprocess.run([MAKE_ZOO, CACHE / "zoo-venv", path.parent, spec], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([MAKE_ZOO, ZOO_VENV, path.parent, spec], check=True, stdout=subprocess.DEVNULL)
     return Result(name, is_purely_convolutional(path), dla_toolkit.check(path, allow_host=True, jetpack="6.2"))
 
 

@@ -1,10 +1,10 @@
 """Fits each stock model, proves it, and runs it through the virtual DLA in FP16."""
 
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.places import zoo_file
 from benchmarks.timing import table
 from dla_toolkit import Context
 from dla_toolkit.compiler import pipeline
@@ -17,7 +17,6 @@ from dla_toolkit.compiler.validate.reference import original_model
 from dla_toolkit.data.synthetic import example_inputs
 from dla_toolkit.measure import sqnr_db
 
-FOLDER = Path(os.environ.get("DLA_TOOLKIT_ZOO", Path.home() / ".cache/dla_toolkit/zoo"))
 CLASSIFIERS = (
     "alexnet",
     "densenet121",
@@ -44,12 +43,6 @@ class Result:
     fit: FitRecord
     proof: EquivalenceRecord
     fp16_db: float
-
-
-def zoo_file(name: str) -> Path:
-    for path in sorted(FOLDER.glob(f"{name}.*.onnx")):
-        return path
-    raise SystemExit(f"{name} is not in {FOLDER}: run make zoo")
 
 
 def measure(path: Path, *, allow_host: bool) -> Result:

@@ -3,10 +3,9 @@
 import subprocess
 from pathlib import Path
 
-from benchmarks.zoo import FOLDER, zoo_file
+from benchmarks.places import ROOT, ZOO_PYTHON, zoo_file
 
 CACHE = Path.home() / ".cache" / "dla_toolkit" / "trained"
-ZOO_PYTHON = FOLDER.parent / "zoo-venv" / "bin" / "python"
 
 
 def trained_model(name: str) -> Path:
@@ -16,5 +15,5 @@ def trained_model(name: str) -> Path:
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         command = [ZOO_PYTHON, "-W", "ignore", "-m", "benchmarks.quantization.training", name, path]
-        subprocess.run(command, check=True, cwd=Path(__file__).resolve().parents[2])
+        subprocess.run(command, check=True, cwd=ROOT)
     return path

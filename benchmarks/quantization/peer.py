@@ -4,13 +4,15 @@ import contextlib
 import io
 import logging
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import onnx
-from onnxruntime import quantization
 
-from dla_toolkit.onnx_session import open_session
+from dla_toolkit.onnx_session import import_onnxruntime, open_session
 
+VERSION = import_onnxruntime().__version__
+quantization = import_module("onnxruntime.quantization")
 CALIBRATORS = ("MinMax", "Entropy", "Percentile")
 _PER_CHANNEL_OPSET = 13
 
