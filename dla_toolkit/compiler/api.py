@@ -17,11 +17,12 @@ from dla_toolkit.compiler.frontend import ModelSource
 from dla_toolkit.compiler.frontend.pytorch import TorchModel, from_pytorch
 from dla_toolkit.compiler.options import ModelKeywords, ModelOptions
 from dla_toolkit.compiler.pipeline import Compilation
-from dla_toolkit.compiler.report import CheckReport, with_our_remedies
+from dla_toolkit.compiler.report import CheckReport
 from dla_toolkit.compiler.timing.layers import hardware_layers
 from dla_toolkit.compiler.timing.model import HardwareLayer
 from dla_toolkit.compiler.timing.modules import choose_hardware
 from dla_toolkit.compiler.timing.report import time_range
+from dla_toolkit.compiler.verdict import with_our_remedies
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable import bundle
 from dla_toolkit.loadable.bundle import Loadable

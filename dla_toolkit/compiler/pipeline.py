@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from dla_toolkit._util import files
-from dla_toolkit.compiler import io_formats, report, sample
+from dla_toolkit.compiler import io_formats, sample, verdict
 from dla_toolkit.compiler.backends.base import Backend, compile_plan
 from dla_toolkit.compiler.backends.tensorrt import BuilderError
 from dla_toolkit.compiler.frontend import Loaded, ModelSource, load_model
@@ -36,6 +36,22 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False, repr=False)
+class BuildSamples:
+    """The inputs that one stage leaves for later ones."""
+
+    held_out: Sequence[Feeds] = ()
+    """The user's samples that are kept for measuring the build."""
+    judged: Sequence[Feeds] = ()
+    """The user's samples on which the build was judged. A second form is judged on the same."""
+    noise: Sequence[Feeds] = ()
+    """With no data, inputs that the build is sound on, if it is not on the usual noise."""
+
+    @property
+    def for_examples(self) -> Sequence[Feeds]:
+        return self.held_out or self.noise
+
+
+@dataclass(eq=False, repr=False)
 class Compilation:
     """One model on its way through the stages: what was asked, then what each stage has made, in their order."""
 
@@ -58,11 +74,7 @@ class Compilation:
     float_plan: Plan = field(init=False)
     plan: Plan = field(init=False)
     quantizer: "Quantizer | None" = field(init=False, default=None)
-    held_out: Sequence[Feeds] = field(init=False, default=())
-    gate_samples: Sequence[Feeds] = field(init=False, default=())
-    """The user's samples on which the build was judged. A second form is judged on the same."""
-    sound_noise: Sequence[Feeds] = field(init=False, default=())
-    """With no data, inputs that the build is sound on, if the usual noise is not of them."""
+    samples: BuildSamples = field(init=False, default_factory=BuildSamples)
     peaks: dict[str, float] = field(init=False, default_factory=dict)
     recipes: bytes | None = field(init=False, default=None)
     records: StageRecords = field(init=False, default_factory=StageRecords)
@@ -111,7 +123,7 @@ def partition(job: Compilation) -> None:
 
 def judge(job: Compilation) -> None:
     """Give the verdict. A format that an input cannot have is refused here too, so that `check` tells of it."""
-    job.report = report.summarize(job.loaded, job.partitioning, job.options, job.target)
+    job.report = verdict.summarize(job.loaded, job.partitioning, job.options, job.target)
     if job.report:
         parts = [subgraph.as_graph() for subgraph in job.partitioning.subgraphs]
         io_formats.set_io_precisions(Plan(job.loaded.interface, [*parts], job.report.jetpack), job.options)
@@ -119,7 +131,7 @@ def judge(job: Compilation) -> None:
 
 def assemble(job: Compilation) -> None:
     """Stop if the verdict is no. Otherwise make the float32 plan."""
-    report.require_fit(job.report, job.options)
+    verdict.require_fit(job.report, job.options)
     job.float_plan = assembly.assemble_plan(job.loaded, job.partitioning, job.target)
     job.original = equivalence.OriginalTensors.of(job.loaded.model.graph, job.partitioning.approximations)
     job.records = replace(job.records, fit=FitRecord.of(job.report))
@@ -156,7 +168,7 @@ def quantize(job: Compilation) -> None:
 
 
 def _take(job: Compilation, quantized: "Quantized") -> None:
-    job.plan, job.recipes, job.held_out = quantized.plan, quantized.recipes, quantized.held_out
+    job.plan, job.recipes, job.samples.held_out = quantized.plan, quantized.recipes, quantized.held_out
     job.records, job.peaks = replace(job.records, int8=quantized.record), quantized.peaks
 
 
@@ -170,7 +182,7 @@ def guard_range(job: Compilation) -> None:
             guard.measure_int8(job.float_plan, job.plan, job.peaks, job.records.int8.samples)
         else:
             job.plan = job.float_plan = guard.measure_fp16(job.float_plan)
-            job.held_out = guard.kept_samples
+            job.samples.held_out = guard.kept_samples
         if not guard.move_to_host():
             break
         job.options = guard.options
@@ -185,14 +197,14 @@ def simulate(job: Compilation) -> None:
     """Measure the plan against the float one. Mend a broken INT8 build with FP16 layers, or else stop."""
     if job.source is None:
         return
-    samples = job.gate_samples or job.held_out
+    samples = job.samples.judged or job.samples.held_out
     if job.quantizer:
         job.float_plan, samples = job.quantizer.reference, job.quantizer.kept_samples
     truth = (
         functools.partial(equivalence.true_results, job.source, job.options) if job.original.approximations else None
     )
     meter = accuracy.AccuracyMeter(job.float_plan, job.plan, samples, truth=truth)
-    job.gate_samples = meter.samples if samples else ()
+    job.samples.judged = meter.samples if samples else ()
     found, quantizer, job.quantizer = meter.measure(job.plan), job.quantizer, None
     if found.fault and quantizer and not job.options.accept_loss and (mended := quantizer.mend(meter.remaining_fault)):
         _take(job, mended)
@@ -203,7 +215,7 @@ def simulate(job: Compilation) -> None:
     if found.fault and not samples:
         again, noise = accuracy.on_positive_noise(job.float_plan, job.plan, truth)
         if not again.fault:
-            found, job.sound_noise = again, noise
+            found, job.samples.noise = again, noise
     accuracy.require_sound(found, job.options)
     job.records = replace(job.records, accuracy=found)
     if quantizer and job.records.int8:
@@ -229,9 +241,9 @@ def store_examples(job: Compilation) -> None:
         found = golden.golden_outputs(
             job.float_plan,
             job.plan,
-            job.held_out or job.sound_noise,
+            job.samples.for_examples,
             job.records.accuracy.working_ranges,
-            store_samples=job.options.store_examples and bool(job.held_out),
+            store_samples=job.options.store_examples and bool(job.samples.held_out),
         )
         examples = found.to_bytes() if found else None
     file = job.source if files.is_path(job.source) else None
@@ -268,7 +280,7 @@ def _simulate_again(job: Compilation, plan: Plan) -> Prepared:
     job.plan = plan
     simulate(job)
     if job.records.int8:
-        int8 = checks.held_to_targets(job.records.int8, job.float_plan, plan, job.held_out, job.options)
+        int8 = checks.held_to_targets(job.records.int8, job.float_plan, plan, job.samples.held_out, job.options)
         job.records = replace(job.records, int8=int8)
     store_examples(job)
     return job.prepared

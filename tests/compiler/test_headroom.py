@@ -95,7 +95,7 @@ def test_a_model_that_overflows_throughout_is_refused_for_that():
 
 def test_the_most_extreme_sample_and_a_spread_of_others_are_held_out():
     samples = data(100)
-    held_out = prepared(swelling(silu, 1.0), calibration_data=iter(samples)).held_out
+    held_out = prepared(swelling(silu, 1.0), calibration_data=iter(samples)).samples.held_out
     places = [int(np.flatnonzero((samples == feeds["x"]).all(axis=(1, 2, 3)))[0]) for feeds in held_out]
     assert (len(set(places)), places[0], places[1]) == (8, BRIGHT, 0)
     assert max(places) > 85

@@ -40,7 +40,7 @@ def test_outliers_are_named_and_change_nothing(count, gains, repair, caplog):
     job, expected = build(iter(samples), repair=repair), build(clean, repair=repair)
     assert all(f"'sample {index}'" in caplog.text for index in list(gains)[:5])
     assert job.records.int8.samples == len(clean)
-    assert all(0.9 < feeds["x"].max() <= 1 for feeds in job.held_out)
+    assert all(0.9 < feeds["x"].max() <= 1 for feeds in job.samples.held_out)
     assert error_db(job.float_plan, job.plan, clean[:8]) > error_db(expected.float_plan, expected.plan, clean[:8]) - 2
     assert repair or scales_of(job.plan) == scales_of(expected.plan)
 

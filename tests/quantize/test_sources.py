@@ -51,7 +51,7 @@ def test_any_number_of_samples_from_an_iterator(count):
     job = quantized(residual(), calibration_data=iter(data(count)))
     float_plan, plan = job.float_plan, job.plan
     assert job.records.int8.samples == count
-    assert len(job.held_out) == {1: 1, 2: 2, 5: 1, 80: 16}[count]
+    assert len(job.samples.held_out) == {1: 1, 2: 2, 5: 1, 80: 16}[count]
     assert error_db(float_plan, plan, data(count)[:8]) > 25
 
 
