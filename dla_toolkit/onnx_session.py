@@ -31,7 +31,9 @@ def import_onnxruntime() -> Any:
 def open_session(
     model: bytes | str, *, threads: int | None = None, exact_qdq: bool = False, frugal: bool = False
 ) -> Any:
-    """`model` is serialized or a path. `exact_qdq` keeps Q/DQ pairs from fusing into kernels that round otherwise.
+    """An ONNX Runtime session on the CPU.
+
+    `model` is serialized or a path. `exact_qdq` keeps Q/DQ pairs from fusing into kernels that round otherwise.
 
     `frugal` does without a memory plan, which would hold every inner tensor twice from the second run on.
     """

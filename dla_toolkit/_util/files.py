@@ -59,7 +59,7 @@ def as_path(path: StrPath, what: str) -> Path:
 
 
 def cache_folder() -> Path:
-    """Ours within the user's cache. It need not exist."""
+    """Our folder within the user's cache. It need not exist."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dla_toolkit"
 
 
@@ -207,7 +207,10 @@ class Kind(NamedTuple):
 
 
 def check_not_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Under any of their names, hard links included. Files that do not exist yet count too."""
+    """Refuses outputs that are inputs, under any of their names, hard links included.
+
+    Files that do not exist yet count too.
+    """
     written = {_identity(output): output for output in outputs}
     for source in inputs:
         if output := written.get(_identity(source)):

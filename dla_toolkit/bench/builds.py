@@ -79,7 +79,7 @@ def build_key(model: str | None, build: Mapping[str, Any]) -> str:
 
 
 def content_digest(path: Path) -> str:
-    """Of a file, or of every file in a folder, in order."""
+    """A hash of a file, or of every file in a folder, in order."""
     digest = hashlib.sha256()
     try:
         for file in filter(Path.is_file, files.walk(path)) if path.is_dir() else [path]:

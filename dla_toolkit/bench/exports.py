@@ -59,7 +59,10 @@ def profile(result: Benchmark) -> list[dict[str, Any]]:
 
 
 def layer_info(result: Benchmark, *, detailed: bool = False) -> dict[str, Any]:
-    """A loadable records only its layers' names, so the detailed form has one layer for each part, as trtexec's has."""
+    """The layers in the form of trtexec's layer information.
+
+    A loadable records only its layers' names, so the detailed form has one layer for each part, as trtexec's has.
+    """
     loadable = result.loadable
     parts = loadable.manifest.parts if loadable.manifest else (None,)
     layers: list[Any] = []

@@ -62,7 +62,7 @@ def run_job(job: BenchJob, remote: Remote | None = None) -> JobOutcome:
 
 
 def run_job_in(program: str, job: BenchJob) -> JobOutcome:
-    """`program` is a module that calls `answer_job`."""
+    """Runs the job in a child process. `program` is a module that calls `answer_job`."""
     with tempfile.NamedTemporaryFile(prefix="dla_toolkit-") as result:
         child = run_child("-m", program, result.name, stdin=msgspec.json.encode(job))
         if child.status == 0:

@@ -48,7 +48,10 @@ class Summary:
 
 
 def percentile_index(percentile: float, count: int) -> int:
-    """No interpolation, and in float32: float64 would pick other samples than trtexec does."""
+    """Where a percentile lies among sorted samples.
+
+    No interpolation, and in float32: float64 would pick other samples than trtexec does.
+    """
     excluded = (np.float32(1) - np.float32(percentile) / np.float32(100)) * np.float32(count)
     return max(count - 1 - int(excluded), 0)
 

@@ -130,7 +130,10 @@ def save(prepared: Prepared, folder: Path) -> None:
 
 
 def load(folder: Path, keywords: Mapping[str, Any]) -> Prepared:
-    """`keywords` are the model options given now, which may not contradict those that the folder was made with."""
+    """Reads a prepared folder.
+
+    `keywords` are the model options given now, which may not contradict those that the folder was made with.
+    """
     return files.read_whole([folder / PLAN], lambda: _load(folder, keywords))
 
 

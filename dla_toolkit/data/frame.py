@@ -185,7 +185,7 @@ class _FlatLayout(NamedTuple):
 
 
 def shape_of(array: Any) -> Shape:
-    """Of an array on the host or the GPU."""
+    """The shape of an array on the host or the GPU."""
     return tuple(array.shape if hasattr(array, "shape") else array.__cuda_array_interface__["shape"])
 
 

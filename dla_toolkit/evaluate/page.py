@@ -43,7 +43,7 @@ class _Exhibit(NamedTuple):
 
 
 class Gallery:
-    """Keeps the samples that changed most. With `draws` each is drawn as it comes, so that no outputs are kept."""
+    """The samples that changed most. With `draws` each is drawn as it comes, so that no outputs are kept."""
 
     def __init__(self, interface: Interface, task: TaskSpec | None, tally: TaskTally[Any], *, draws: bool) -> None:
         self._interface, self._task, self._tally, self._draws = interface, task, tally, draws

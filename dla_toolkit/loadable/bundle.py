@@ -134,7 +134,7 @@ def sha256(content: bytes) -> str:
 
 
 def is_loadable(path: files.StrPath) -> bool:
-    """As opposed to an ONNX file or a prepared folder."""
+    """Whether the path is a loadable, as opposed to an ONNX file or a prepared folder."""
     path = files.as_path(path, "model or loadable")
     return (path / FOLDER_MANIFEST).exists() if path.is_dir() else path.suffix.lower() != ".onnx"
 

@@ -29,7 +29,9 @@ class Normalization(NamedTuple):
 
 
 class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """`mean` and `std` apply to pixels / 255, in the model's channel order, which is `channels`.
+    """How a picture becomes a model's input: its resizing, channel order and normalization.
+
+    `mean` and `std` apply to pixels / 255, in the model's channel order, which is `channels`.
 
     `crop` keeps the middle `crop_fraction` of the largest region that has the input's proportions. `white_level`
     is the value of white in picture files of more than 8 bits that do not state it. With `antialias`, shrinking

@@ -17,7 +17,7 @@ from dla_toolkit.remote.wire import transform
 
 
 def loadable_to_send(source: LoadableSource) -> Loadable:
-    """With its examples in memory. Running needs no recipes."""
+    """The loadable with its examples in memory. Running needs no recipes."""
     loadable = Loadable.open(source)
     return dataclasses.replace(loadable, built_examples=loadable.examples(), built_recipes=None)
 

@@ -65,7 +65,7 @@ def source_digest(package: Path) -> str:
 
 
 def main(request: dict[str, Any]) -> None:
-    """`request` has `digest`, `python` and `timeout_s`; and, to install, `source`."""
+    """Serves one request of a client. `request` has `digest`, `python` and `timeout_s`; and, to install, `source`."""
     os.umask(0o077)
     home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "dla_toolkit"
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dla_toolkit/remote"

@@ -50,7 +50,7 @@ class TensorSpec:
 
 
 def in_order(specs: Sequence[TensorSpec], given: Sequence[Any], what: str = "input") -> tuple[Any, ...]:
-    """From one array for each spec, or one dict by name."""
+    """The given arrays in the specs' order, from one array for each spec, or one dict by name."""
     if len(given) == 1 and isinstance(given[0], Mapping):
         by_name = given[0]
         if by_name.keys() == {spec.name for spec in specs}:
@@ -66,7 +66,7 @@ def in_order(specs: Sequence[TensorSpec], given: Sequence[Any], what: str = "inp
 
 
 def fits(expected: DynamicShape, shape: Shape) -> bool:
-    """A batch of 1 may be left out."""
+    """Whether the shape is the expected one. A batch of 1 may be left out."""
     return shape == expected or (expected[:1] == (1,) and shape == expected[1:])
 
 
@@ -135,7 +135,10 @@ def check_output(spec: TensorSpec, dtype: str, shape: Shape) -> None:
 
 
 def out_in_order(specs: Sequence[TensorSpec], out: Any) -> tuple[Any, ...]:
-    """From an array, a sequence or a dict by name. None, or a missing name, asks for a new array."""
+    """The caller's result arrays in the specs' order.
+
+    From an array, a sequence or a dict by name. None, or a missing name, asks for a new array.
+    """
     if isinstance(out, Mapping):
         names = [spec.name for spec in specs]
         if strays := [name for name in out if name not in names]:

@@ -64,7 +64,10 @@ def check_core(device: DeviceName, core: int) -> None:
 
 
 def choose_device(loadable: Loadable, asked: DeviceName | Literal["auto"]) -> DeviceName:
-    """A loadable runs only on the kind of DLA that it was built for, and a simulation is never a surprise."""
+    """The device on which to run a loadable.
+
+    A loadable runs only on the kind of DLA that it was built for, and a simulation is never a surprise.
+    """
     check_choice("device", asked, ("auto", *get_args(DeviceName)))
     contents = loadable.contents
     if loadable.manifest:
@@ -88,7 +91,7 @@ def choose_device(loadable: Loadable, asked: DeviceName | Literal["auto"]) -> De
 
 
 def warn_if_built_elsewhere(loadable: Loadable) -> None:
-    """A loadable from another chip or release may load and still be wrong."""
+    """Warns of a loadable from another chip or release, which may load and still be wrong."""
     if not loadable.manifest:
         return
     build, board = loadable.manifest.build, system.read_board()

@@ -138,7 +138,7 @@ def own_library(name: str) -> Path:
 
 
 def tensorrt_version() -> str | None:
-    """Of the installed library, such as "10.3.0"."""
+    """The version of the installed library, such as "10.3.0"."""
     return _newest(r"libnvinfer\.so\.(\d+\.\d+\.\d+)", _libraries("libnvinfer.so.*"))
 
 
@@ -149,7 +149,7 @@ def tensorrt_modules() -> list[Path]:
 
 
 def cuda_version() -> str | None:
-    """Of the installed toolkit, such as "12.6": the one that /usr/local/cuda names, or else the newest."""
+    """The version of the installed toolkit, such as "12.6": the one that /usr/local/cuda names, or else the newest."""
     chosen, every = root.find("/usr/local/cuda"), root.find("/usr/local/cuda-*")
     pattern = r"cuda-(\d+\.\d+)"
     return _newest(pattern, [folder.resolve() for folder in chosen]) or _newest(pattern, every)

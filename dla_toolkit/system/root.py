@@ -19,7 +19,10 @@ def read(*patterns: str) -> str:
 
 
 def text_of(path: Path) -> str:
-    """Empty if unreadable: which of the kernel's files a process may read varies with the user and the container."""
+    """A file's text.
+
+    Empty if unreadable: which of the kernel's files a process may read varies with the user and the container.
+    """
     try:
         return path.read_text(encoding="utf-8", errors="replace").strip("\0 \n")
     except OSError:

@@ -99,7 +99,7 @@ def open_float_model(model: Any, context: Context, interface: Interface) -> RunM
 
 
 def options_for(interface: Interface) -> "ModelOptions":
-    """Those that give the user's model this interface's shapes and outputs."""
+    """The model options that give the user's model this interface's shapes and outputs."""
     from dla_toolkit.compiler.options import ModelOptions
 
     shapes = {tensor.name: [size or 1 for size in tensor.shape] for tensor in interface.inputs}

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def verify_on(remote: RemoteSource, loadable: LoadableSource, **keywords: Any) -> Verification:
-    """`keywords` are those of `verify_loadable`."""
+    """`verify_loadable` on another machine, with the same `keywords`."""
     bare = arguments.loadable_to_send(loadable)
     forms: dict[str, Callable[[Any], Any]] = {
         "model": _model_to_send,

@@ -110,7 +110,7 @@ class _Mistake(Exception):
 
 
 def read_suite(path: Path, this_machine: str) -> Suite:
-    """`this_machine` is the device that "auto" stands for."""
+    """Reads and checks a suite file. `this_machine` is the device that "auto" stands for."""
     text = files.read_text(path, "suite file", MAX_SUITE_BYTES)
     is_json = path.suffix.lower() == ".json"
     for number, line in enumerate([] if is_json else text.split("\n"), 1):

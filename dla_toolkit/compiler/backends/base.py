@@ -100,7 +100,7 @@ def compile_part(part: DlaGraph, options: ModelOptions, jetpack: str, backend: B
 
 
 def require_fit(plan: Plan, options: ModelOptions, toolchain: Toolchain) -> None:
-    """Without a TensorRT to have the last word, the rules have it."""
+    """Refuses a plan that breaks the rules, unless there is a TensorRT to have the last word."""
     for graph in plan.dla_graphs if not (options.no_check and toolchain.tensorrt) else ():
         _require_fit(graph, options, plan.jetpack, toolchain)
 

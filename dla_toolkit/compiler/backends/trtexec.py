@@ -21,7 +21,10 @@ _PLAIN_NAME = re.compile(r"[A-Za-z0-9_./-]+")
 
 
 def trtexec_files(parts: Mapping[str, DlaGraph], scales: Mapping[str, float], jetpack: str) -> dict[str, bytes]:
-    """`parts` are by file name. The result is by path in the prepared folder, from which the commands are run."""
+    """The files with which trtexec can build a prepared folder.
+
+    `parts` are by file name. The result is by path in the prepared folder, from which the commands are run.
+    """
     contents, commands = {PLAN_CACHE: format_cache(scales, Target(jetpack).tensorrt)}, []
     for name, part in parts.items():
         path, model = f"{PLAN_TRTEXEC}/{name}", part.model.clone()

@@ -54,7 +54,7 @@ def from_pytorch(model: Any, example_inputs: Any, options: ModelKeywords) -> tup
 
 
 def exported_for(model: Any, loadable: Loadable) -> Any:
-    """The same for comparing with a loadable, whose inputs serve as the examples."""
+    """`from_pytorch` for comparing with a loadable, whose inputs serve as the examples."""
     if not _is_pytorch(model):
         return model
     inputs = loadable.manifest.interface.inputs if loadable.manifest else ()

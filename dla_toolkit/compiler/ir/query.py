@@ -35,7 +35,7 @@ def constant(value: ir.Value | None) -> Array | None:
 
 
 def static_shape(value: ir.Value | None) -> Shape | None:
-    """None if the value is absent or any dimension is unknown."""
+    """The value's shape, or None if the value is absent or any dimension is unknown."""
     if value is None:
         return None
     tensor = value.const_value
@@ -209,7 +209,10 @@ def scale_and_shift(batch_norm: ir.Node) -> tuple[Array, Array]:
 
 
 def folded_batch_norm(batch_norm: ir.Node) -> tuple[Array, Array, Array, Array]:
-    """Its four parameters with the statistics folded in, for an epsilon of 0. A variance often lies beyond FP16."""
+    """A BatchNormalization's four parameters with the statistics folded in, for an epsilon of 0.
+
+    A variance often lies beyond FP16.
+    """
     scale, shift = scale_and_shift(batch_norm)
     return scale, shift, np.zeros_like(scale), np.ones_like(scale)
 
@@ -233,7 +236,7 @@ def slice_ranges(node: ir.Node) -> list[range]:
 
 
 def slice_index(node: ir.Node) -> tuple[slice, ...]:
-    """The same as a NumPy index."""
+    """`slice_ranges` as a NumPy index."""
     return tuple(slice(kept.start, kept.stop if kept.stop >= 0 else None, kept.step) for kept in slice_ranges(node))
 
 

@@ -265,7 +265,7 @@ def _has_fixed_form(node: ir.Node) -> bool:
 
 
 def dla_mac_fraction(partitioning: Partitioning, graph: ir.Graph) -> float:
-    """Of the original's multiply-accumulates. For a model that has none, of its layers."""
+    """The DLA's share of the original's multiply-accumulates. For a model that has none, of its layers."""
     on_dla = [node for subgraph in partitioning.subgraphs for node in subgraph.nodes]
     return total_macs(on_dla) / total if (total := total_macs(graph)) else len(on_dla) / max(len(graph), 1)
 

@@ -52,7 +52,7 @@ def assign(graph: ir.Graph, refused: Collection[ir.Node], policy: PrecisionPolic
 
 
 def with_last(partitions: list[Partition], nodes: Sequence[ir.Node]) -> list[Partition]:
-    """The same with these host nodes in the last part, unless an earlier part reads from them."""
+    """The partitions with these host nodes in the last part, unless an earlier part reads from them."""
     if not nodes or partitions[-1].on_dla:
         return partitions
     last = set(partitions[-1].nodes)

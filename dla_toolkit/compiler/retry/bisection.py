@@ -11,7 +11,9 @@ _MOST_TRIMMED = 12
 
 
 def smallest_failing(nodes: Sequence[ir.Node], fails: Callable[[Nodes], bool]) -> Nodes:
-    """`nodes` are in running order, and are known to fail together. So is the result, whatever `fails` answers.
+    """A small piece of these nodes that still fails.
+
+    `nodes` are in running order, and are known to fail together. So is the result, whatever `fails` answers.
 
     First the shortest start that fails is found, then the shortest end of that. Last, single layers are left out.
     """

@@ -80,7 +80,10 @@ def _made_up(node: ir.Node, index: int, random: np.random.Generator) -> Array:
 def archive(
     piece: Variant, toolchain: Toolchain, jetpack: str, first: BuilderError, again: BuilderError | None
 ) -> bytes:
-    """`piece` is anonymous, and failed with `again`, if at all. The log of the `first` failure has the user's names."""
+    """The bug report, as a zip file.
+
+    `piece` is anonymous, and failed with `again`, if at all. The log of the `first` failure has the user's names.
+    """
     part, options = piece
     facts = {
         **toolchain._asdict(),

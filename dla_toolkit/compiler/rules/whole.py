@@ -22,7 +22,7 @@ class MemoryEstimate(NamedTuple):
 
 
 def judge_whole(graph: ir.Graph, target: Target, options: ModelOptions) -> Iterator[Finding]:
-    """For a graph whose every layer fits."""
+    """The findings on a whole graph, whose every layer fits."""
     batches = {dims(node.outputs[0])[0]: node for node in graph}
     if len(batches) > 1:
         yield limits.ONE_BATCH.finding(graph[-1], f"batches of {' and '.join(map(str, batches))}")

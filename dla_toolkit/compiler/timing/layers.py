@@ -35,7 +35,10 @@ _ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "Tanh")
 
 
 def hardware_layers(plan: Plan, options: ModelOptions) -> list[HardwareLayer]:
-    """Those of all the plan's loadables, in running order. The plan has its formats, and may be quantized or not."""
+    """The hardware layers of all the plan's loadables, in running order.
+
+    The plan has its formats, and may be quantized or not.
+    """
     options = options.for_loadables(len(plan.dla_graphs))
     return [layer for index, part in enumerate(plan.dla_graphs) for layer in _of_part(index, part, options)]
 
@@ -48,7 +51,10 @@ def layers_of(
     *,
     sparse: bool = False,
 ) -> list[HardwareLayer]:
-    """Those of some nodes, in running order, as if the `absent` nodes were gone. They need not fit DLA yet."""
+    """The hardware layers of some nodes, in running order, as if the `absent` nodes were gone.
+
+    They need not fit DLA yet.
+    """
     return list(_Fuser(nodes, policy, bindings=bindings, sparse=sparse, absent=absent).layers())
 
 

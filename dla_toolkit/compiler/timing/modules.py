@@ -17,7 +17,10 @@ _Megahertz = Annotated[float, msgspec.Meta(ge=10, le=5000)]
 
 
 class Module(NamedTuple):
-    """`shared_gb_s` is what both cores can read together: measured on an Orin NX, and doubled for the AGX's bus."""
+    """A Jetson module's DLA cores and memory.
+
+    `shared_gb_s` is what both cores can read together: measured on an Orin NX, and doubled for the AGX's bus.
+    """
 
     cores: int
     shared_gb_s: float

@@ -93,7 +93,10 @@ class AccuracyMeter:
 
 
 def on_positive_noise(float_plan: Plan, plan: Plan, truth: Truth | None = None) -> tuple[Accuracy, list[Feeds]]:
-    """For a build with no data that fails on signed noise. A Log, a root or a division may need pixels' signs."""
+    """The accuracy on positive noise, and that noise.
+
+    For a build with no data that fails on signed noise. A Log, a root or a division may need pixels' signs.
+    """
     interface, bounds = plan.interface, noise_bounds(plan, ())
     for tensor in interface.inputs[bool(interface.preprocess) :]:
         if "float" in tensor.dtype:

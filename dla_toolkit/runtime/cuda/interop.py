@@ -122,7 +122,7 @@ class _CuPy(ArrayLibrary):
 
 @functools.cache
 def library_of(kind: type) -> ArrayLibrary:
-    """Imports nothing: whoever has an array of a library has imported it."""
+    """The library that an array type belongs to. Imports nothing: whoever has an array of a library has imported it."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and issubclass(kind, torch.Tensor):
         return _Torch(torch)

@@ -106,7 +106,10 @@ def _read_timing_cache(path: Path) -> bytes:
 
 
 def write_timing_cache(path: Path, content: bytes | None) -> None:
-    """A cache only saves time, so trouble with it must not cost the loadable. One that is refused may be any file."""
+    """Saves the timing cache if it can.
+
+    A cache only saves time, so trouble with it must not cost the loadable. One that is refused may be any file.
+    """
     if content is None:
         log.warning(
             "%s is not a timing cache of this device and TensorRT, so it was neither used nor changed. "

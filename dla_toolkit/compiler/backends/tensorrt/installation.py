@@ -23,7 +23,10 @@ class Installation(NamedTuple):
 
 
 def version() -> str:
-    """Of the TensorRT that would build, such as "10.3.0". Raises BuilderMissingError if it cannot build for DLA."""
+    """The version of the TensorRT that would build, such as "10.3.0".
+
+    Raises BuilderMissingError if it cannot build for DLA.
+    """
     return require_usable(run_builder("version"), needs_core=False)
 
 

@@ -89,7 +89,10 @@ class Cause:
 
 
 def read_causes(log: str, user_names: Mapping[str, str], readers: Mapping[str, str] = {}) -> list[Cause]:
-    """`user_names` has the user's name for each node that TensorRT was given, `readers` a node for each constant."""
+    """The causes of a failure that TensorRT's log names.
+
+    `user_names` has the user's name for each node that TensorRT was given, `readers` a node for each constant.
+    """
     causes: dict[str, Cause] = {}
     refused: set[str] = set()
     reason, reasons_layer = None, ""
@@ -125,7 +128,10 @@ def parser_causes(errors: str, user_names: Mapping[str, str]) -> list[Cause]:
 
 
 def tells_of_machines_fault(log: str) -> bool:
-    """For a builder that died, whose last words need not be TensorRT's own."""
+    """Whether the log blames the machine, and not the model.
+
+    For a builder that died, whose last words need not be TensorRT's own.
+    """
     return any(re.search(fragment, log) for fragment in _MACHINE_ADVICE)
 
 
@@ -146,7 +152,7 @@ def log_tail(log: str) -> str:
 
 
 def debug_logging() -> str:
-    """Only our own commands have an option for it."""
+    """How to turn on debug logging, in words. Only our own commands have an option for it."""
     spelt = option("log_level", "debug")
     return spelt if spelt == flag("log_level", "debug") else "logging at the DEBUG level"
 
