@@ -9,7 +9,7 @@ from dla_toolkit.compiler import cost, pipeline
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.ir.query import dims, origins
 from dla_toolkit.compiler.options import ModelOptions
-from dla_toolkit.compiler.rewrites.speed import PASSES
+from dla_toolkit.compiler.rewrites.speed import PASSES, concats
 from dla_toolkit.compiler.rewrites.speed.tuner import Tuner
 from dla_toolkit.compiler.timing.layers import layers_of
 from dla_toolkit.loadable.calibration_cache import format_cache
@@ -196,3 +196,12 @@ def test_the_cache_that_prepare_writes_serves_without_the_speedups_too(tmp_path)
     options = ModelOptions(precision="int8", calibration_cache=tmp_path / "cache", speedups=False)
     again = pipeline.run(pipeline.Compilation(ir.to_proto(model), options), until=pipeline.simulate)
     assert not again.records.int8.fp16_layers
+
+
+def test_concats_that_share_an_input_are_not_compared_in_pairs(monkeypatch):
+    net, compared, leaves = Tiny(), [], concats._leaves
+    x = net.Relu(net.input(1, 32, 4, 4))
+    model = net.model(*(net.Concat(net.Tanh(x), x, net.conv(x, 32), axis=1) for _ in range(12)))
+    monkeypatch.setattr(concats, "_leaves", lambda concat: compared.append(concat) or leaves(concat))
+    tuned(model)
+    assert len(compared) <= 12

@@ -120,15 +120,14 @@ def _as_one(tuner: Tuner, siblings: list[Activated]) -> ir.Value:
 
 @speedup("extend the Concat before it, in place of copying each input again", "Concat")
 def extend_concat(tuner: Tuner, node: ir.Node) -> Swaps | None:
-    """DenseNet's Concats each have the inputs of the one before, and one more. That one reads the last but one."""
+    """DenseNet's Concats each have the inputs of the one before, and one more that is computed from that Concat."""
     parts = activations(node)
     if len(parts) < 3 or not joins_channels(node):
         return None
-    for other in parts[-2].consumers():
-        # It runs before this one if the last input is computed from it.
-        if joins_channels(other) and _leaves(other) == parts[:-1] and _leads_to(other.outputs[0], parts[-1]):
-            return {node.outputs[0]: tuner.concat([other.outputs[0], parts[-1]])}
-    return None
+    other = _concat_behind(parts[-1])
+    if other is None or not joins_channels(other) or _leaves(other) != parts[:-1]:
+        return None
+    return {node.outputs[0]: tuner.concat([other.outputs[0], parts[-1]])}
 
 
 def _leaves(concat: ir.Node) -> list[ir.Value]:
@@ -139,11 +138,11 @@ def _leaves(concat: ir.Node) -> list[ir.Value]:
     return [first, *rest]
 
 
-def _leads_to(source: ir.Value, value: ir.Value) -> bool:
-    """Along first inputs, with no Concat between."""
+def _concat_behind(value: ir.Value) -> ir.Node | None:
+    """The nearest one along first inputs."""
     while (node := value.producer()) and node.op_type != "Concat":
         value = operand(node)
-    return value is source
+    return node
 
 
 @speedup("apply it to each of the Concat's inputs, which it then copies into place", "BatchNormalization")
