@@ -263,8 +263,16 @@ def test_the_simulation_is_measured_against_the_true_original(monkeypatch):
         run_until(pipeline.simulate, model)
 
 
-@pytest.mark.parametrize("copy", ["Identity({})", "Dropout({})", "Cast<to=1>({})"])
+@pytest.mark.parametrize("copy", ["Identity({})", "Dropout({})", "Cast<to=1>({})", "SequenceAt(s, first)"])
 @pytest.mark.parametrize("copied", ["u", "z"])
 def test_its_input_or_its_result_may_be_copied_to_an_output(copy, copied):
-    text = f"(float[1,4,8,8] x) => (y, o) {{ u = Conv(x, w) z = Gelu(u) y = Conv(z, w) o = {copy.format(copied)} }}"
-    assert checked(export(text, 20, w=(4, 4, 1, 1)), precision="int8", calibration_data=[]).report.approximations
+    nodes = f"u = Conv(x, w) z = Gelu(u) y = Conv(z, w) s = SequenceConstruct({copied}) o = {copy.format(copied)}"
+    model = export(f"(float[1,4,8,8] x) => (y, o) {{ {nodes} }}", 20, w=(4, 4, 1, 1), first=np.array(0))
+    assert checked(model, precision="int8", calibration_data=[]).report.approximations
+
+
+def test_its_input_may_be_made_in_a_folded_branch():
+    branch = "then_branch = a () => (float[1,4,8,8] g) { c = Conv(x, w) g = Mish(c) }, "
+    branch += "else_branch = b () => (float[1,4,8,8] r) { r = Relu(x) }"
+    text = f"(float[1,4,8,8] x) => (y) {{ i = If<{branch}>(yes) y = Conv(i, w) }}"
+    assert checked(export(text, 20, yes=np.array(True), w=(4, 4, 1, 1))).report.approximations

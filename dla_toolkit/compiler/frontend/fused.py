@@ -2,10 +2,11 @@
 
 import math
 
+import onnx
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.editor import Editor
-from dla_toolkit.compiler.ir.query import attributes, name_of, operand, optional_input
+from dla_toolkit.compiler.ir.query import attributes, operand, optional_input
 
 _DOMAIN = "com.microsoft"
 _CLIP_TAKES_INPUTS = 11
@@ -15,7 +16,7 @@ _PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Clip"
 
 def unfuse(model: ir.Model) -> None:
     """Change a float32 model in place. Each node's result keeps its name."""
-    nodes = [node for node in model.graph if node.domain == _DOMAIN and node.op_type in _SPELLINGS]
+    nodes = list(filter(_has_spelling, model.graph))
     if not nodes or any(value.dtype == ir.DataType.DOUBLE for value in model.graph.inputs):
         return
     editor = Editor(model)
@@ -27,16 +28,16 @@ def unfuse(model: ir.Model) -> None:
         model.opset_imports.pop(_DOMAIN, None)
 
 
-def _before_activation(editor: Editor, node: ir.Node, x: ir.Value) -> ir.Value:
-    """Its name must be the same each time that the file is read, since an approximation refers to it."""
-    editor.rename(x, f"{name_of(node.outputs[0])}/before_activation")
-    return x
+def _has_spelling(node: ir.Node) -> bool:
+    """ONNX Runtime also fuses activations that the standard has dropped."""
+    is_known = node.domain == _DOMAIN and node.op_type in _SPELLINGS
+    return is_known and onnx.defs.has(node.attributes.get_string("activation") or "Identity")
 
 
 def _gelu(editor: Editor, node: ir.Node) -> ir.Value:
     x = operand(node)
     if bias := optional_input(node, 1):
-        x = _before_activation(editor, node, editor.add("Add", x, bias))
+        x = editor.add("Add", x, bias)
     if node.op_type == "FastGelu":
         cubic = editor.add("Add", x, editor.add("Mul", editor.add("Pow", x, 3.0), 0.044715))
         curve = editor.add("Tanh", editor.add("Mul", cubic, math.sqrt(2 / math.pi)))
@@ -59,7 +60,6 @@ def _layer_and_activation(editor: Editor, node: ir.Node) -> ir.Value:
         y = editor.add("Add", y, summand)
     if not (activation := stated.pop("", None)):
         return y
-    y = _before_activation(editor, node, y)
     stated.update(zip(_PARAMETERS.get(activation, ()), stated.pop("params", ()), strict=False))
     if activation == "Clip" and editor.graph.opset_imports[""] >= _CLIP_TAKES_INPUTS:
         return editor.add("Clip", y, stated["min"], stated["max"])

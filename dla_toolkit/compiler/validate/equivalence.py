@@ -21,7 +21,7 @@ from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.execute.session import OrtSession
 from dla_toolkit.compiler.frontend import Loaded, ModelSource, io_tensors
 from dla_toolkit.compiler.frontend.baked_sizes import EXPORT_AT_SHAPE
-from dla_toolkit.compiler.frontend.fused import unfuse
+from dla_toolkit.compiler.frontend.opsets import IR_VERSION, raise_opset
 from dla_toolkit.compiler.ir import query
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.ops import RANDOM
@@ -72,10 +72,13 @@ class OriginalTensors:
     after_jumps: set[str]
     """What follows from those, where a near tie may fall either way."""
     approximations: Sequence[Approximation]
+    loaded: ir.Graph | None
+    """Kept with approximations. It stands for the original if that has no place for one of them."""
 
     @classmethod
     def of(cls, graph: ir.Graph, approximations: Sequence[Approximation] = ()) -> "OriginalTensors":
-        found, random = cls({}, {}, set(), query.after_discontinuity(graph), approximations), set[ir.Value]()
+        found = cls({}, {}, set(), query.after_discontinuity(graph), approximations, graph if approximations else None)
+        random = set[ir.Value]()
         for node in graph:
             if node.op_type in RANDOM or random.intersection(query.reads(node)):
                 random.update(node.outputs)
@@ -170,30 +173,27 @@ def _in_float32(model: ir.Model, options: ModelOptions) -> ir.Model:
     return model
 
 
+def _tensors_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    return {query.name_of(value): value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
+
+
+def _has_places(graph: ir.Graph, approximations: Sequence[Approximation]) -> bool:
+    """Loading may have taken an activation out of a branch or a fused operator, or named its result after a copy."""
+    values = _tensors_by_name(graph)
+    makers = {name: query.name_of(node) for name, value in values.items() if (node := value.producer())}
+    return all(each.source in values and makers.get(each.result) == each.nodes[0] for each in approximations)
+
+
 def _approximate(model: ir.Model, approximations: Sequence[Approximation]) -> None:
-    """Give the original these approximations. One may lie in a branch of an If that the loading has folded."""
-    if not approximations:
-        return
-    unfuse(model)
-    made = (value for node in model.graph.all_nodes() for value in node.outputs)
-    values = {query.name_of(value): value for value in (*model.graph.inputs, *made)}
-    editors: dict[ir.Graph, Editor] = {}
+    values, editor = _tensors_by_name(model.graph), Editor(model)
     for each in reversed(approximations):
         old = values[each.result]
-        # A tensor that is copied to an output has taken the copy's name, but its other readers need the change too.
-        while copy := query.made_by(old, "Identity", "Dropout", "Cast"):
-            old = query.operand(copy)
-        last = old.producer()
-        assert last is not None
-        assert last.graph is not None
-        if last.graph not in editors:
-            editors[last.graph] = Editor(model if last.graph is model.graph else ir.Model(last.graph, ir_version=8))
-        editor = editors[last.graph]
-        editor.place = last
+        editor.place = old.producer()
         new = each.build(editor, values[each.source])
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         editor.move_name(old, new)
-    model.graph.sort()  # A source may go by the name of a later copy too.
+    if approximations:
+        model.graph.sort()  # A source may go by the name of a later copy of it.
 
 
 class _EquivalenceCheck:
@@ -239,7 +239,10 @@ class _EquivalenceCheck:
 
     def _original(self) -> ir.Model:
         model = _in_float32(original_model(self._source, self._options), self._options)
-        _approximate(model, self._tensors.approximations)
+        approximations, loaded = self._tensors.approximations, self._tensors.loaded
+        if loaded is not None and not _has_places(model.graph, approximations):
+            raise_opset(model := ir.Model(loaded.clone(), ir_version=IR_VERSION))
+        _approximate(model, approximations)
         return model
 
     def _expected(self, names: Sequence[str]) -> tuple[list[Feeds], list[Feeds]]:
