@@ -17,6 +17,8 @@ def between_convolutions(text, opset):
     text = f"(float[2,8,6,6] x) => (y) {{ u = Conv(x, w) z = {FUSED}{text} y = Conv(z, w) }}"
     model = export(text, opset, w=(8, 8, 1, 1), b=(6,), c=(8,))
     model.opset_import.append(onnx.helper.make_opsetid(FUSED[:-1], 1))
+    if "pads" not in text:  # Files state the shapes of some tensors, and not of others.
+        model.graph.value_info.append(onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, (2, 8, 6, 6)))
     return model
 
 

@@ -22,6 +22,7 @@ def unfuse(model: ir.Model) -> None:
     editor = Editor(model)
     for node in nodes:
         editor.place = node
+        node.outputs[0].shape = None  # The file may state it, where ours is inferred later.
         editor.replace(node.outputs[0], _SPELLINGS[node.op_type](editor, node))
         editor.remove(node)
     if not any(node.domain == _DOMAIN for node in model.graph.all_nodes()):
