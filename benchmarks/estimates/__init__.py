@@ -36,10 +36,10 @@ Predictor = Callable[[Row], float]
 
 @functools.cache
 def compiled(name: str, batch: int, precision: str, fp16_layers: str, sparse: bool) -> tuple[WorkTable, int]:
-    """As our compiler gives it, with the blocked outputs that the sources asked for."""
+    """As the sources built it: with blocked outputs, and without our rewrites for time."""
     options = ModelOptions(precision=precision, layer_precision=dict.fromkeys(fp16_layers.split(), "fp16"))
     output_format = "chw16" if fp16_layers or precision == "fp16" else "chw32"
-    options = dataclasses.replace(options, output_format=output_format, sparse=sparse)
+    options = dataclasses.replace(options, output_format=output_format, sparse=sparse, speedups=False)
     job = pipeline.run(pipeline.Compilation(network(name, batch), options), until=pipeline.judge)
     return WorkTable(foreseen_layers(job)), job.report.macs
 
