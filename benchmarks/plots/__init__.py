@@ -1,0 +1,1 @@
+"""The manual's pictures, each made from real results."""
