@@ -5,7 +5,7 @@ a suite, and the `python` blocks share their names. A comment on the line before
 
     <!-- needs: board -->       It is left out. So is one that needs a camera or a gpu.
     <!-- needs: checkout -->    It finds samples/ and scripts/. No other block does, since `pip install` brings neither.
-    <!-- needs: torch -->       It gets the packages of the zoo's environment. So does one that needs another of them.
+    <!-- needs: torch -->       It gets the packages of the zoo's environment. So does one that needs ultralytics.
     <!-- exits: 1 -->           It must end with that status.
 """
 
@@ -22,13 +22,14 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"((?:^ *<!-- \w+: .* -->\n)*)^ *```(\w*)\n((?s:.*?))^ *```", re.MULTILINE)
 HARDWARE = {"board", "camera", "gpu"}
-PACKAGES = {"torch", "ultralytics", "rapidocr"}
+PACKAGES = {"torch", "ultralytics"}
 NOT_RUN = {"text", "json"}
 
 # CI's other steps run the targets of make and the ways to install.
 _PRELUDE = f'pip() {{ :; }}; make() {{ command make -n -C "{ROOT}" "$@" >/dev/null; }}\n'
 _PROGRAMS = {
     "dla-toolkit": "from dla_toolkit.cli import main; main()",
+    "polygraphy": "from polygraphy.tools import main; raise SystemExit(main())",
     "yolo": "from ultralytics.cfg import entrypoint; entrypoint()",
 }
 
