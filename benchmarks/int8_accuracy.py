@@ -27,7 +27,7 @@ SCORED_SCENES = 500
 
 def int8_context(model, calibration, **options):
     loadable = build_loadable(model, target="virtual", precision="int8", calibration_data=calibration, **options)
-    assert not loadable.manifest.int8.fp16_layers, "every convolution must be in INT8"
+    assert loadable.manifest.int8.ms <= 1.15 * loadable.manifest.int8.plain_ms, "it must stay near plain INT8's time"
     return Context(loadable, device="virtual")
 
 
@@ -92,7 +92,7 @@ def report() -> str:
     tasks = table(("Model", "Metric", "Float", "ONNX Runtime", "Ours", "Ours less float"), map(_task_row, TASKS))
     return f"""## INT8 accuracy
 
-A default INT8 build on the virtual DLA, with INT8 inputs and outputs and every convolution in INT8, beside the best of
+A default INT8 build on the virtual DLA, within 1.15x the estimated time of plain INT8, beside the best of
 the MinMax, Entropy and Percentile calibrators of ONNX Runtime {peer.VERSION} (symmetric, per-channel
 weights), which need not tie any ranges. The models are timm's, trained on ImageNet. Both calibrate on the same
 {SAMPLES} crops of six of scikit-image's photographs, and are scored on {SAMPLES} crops of six others, by plain SQNR and

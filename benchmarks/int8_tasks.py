@@ -32,7 +32,7 @@ def report() -> str:
 Differences from float, in points, of default builds on the virtual DLA. All calibrate on {tasks.SAMPLES} of COCO's
 training pictures and are scored on 128 others, by labels or else by [agreement](evaluating.md). ONNX Runtime (MinMax,
 convolutions only) and AIMET (`tf_enhanced`) keep the decoding in float and tie no ranges. Time is estimated, against
-plain INT8. Targets: within one point (depth: 3), a shift under 0.01, and at most 1.15x the time.
+plain INT8.
 
 {tuned}
 

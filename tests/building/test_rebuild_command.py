@@ -40,6 +40,8 @@ VALUES = {
     "shape": st.dictionaries(NAMES, st.lists(st.integers(1, 9), min_size=1, max_size=4), max_size=2),
     "outputs": st.lists(NAMES, max_size=3),
     "jetpack": st.sampled_from(["5.1.2", "6.2"]),
+    "max_drop": st.floats(0, 100),
+    "max_ms": st.floats(0.001, 1000),
     "min_sqnr": st.floats(-99, 99),
     "preprocess": st.sampled_from(["imagenet", "yolo", "yolox"]) | st.builds(Preprocess, **SPEC),
     "image_input": st.sampled_from(["rgb", "grey"]),

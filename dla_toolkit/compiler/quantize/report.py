@@ -65,8 +65,8 @@ def announce(record: Int8Record) -> None:
     if layers := record.fp16_layers:
         log.info("These layers stay in FP16: %s.", names_text(layers))
     if record.ms and record.plain_ms and (record.restructured_layers or record.fp16_layers):
-        more = 100 * (record.ms / record.plain_ms - 1)
-        log.info("That takes an estimated %.3g ms, %+.0f%% beside plain INT8.", record.ms, more)
+        more = round(100 * (record.ms / record.plain_ms - 1))
+        log.info("That takes an estimated %.3g ms, %+d%% beside plain INT8.", record.ms, more)
     if record.trade:
         log.info("%s", _trade_table(record))
     if scores := record.scores:

@@ -42,7 +42,7 @@ def sensitivities(plan: Plan, objective: Objective, samples: Sequence[Feeds]) ->
     """One for each DLA part. Where only a few cells are read, each sample tells little, so all are used."""
     nodes = [node for part in plan.parts for node in part.model.graph if node in objective.differentiated]
     values = (value for node in nodes for value in (*query.activations(node), *node.outputs))
-    runner = PlanRunner(plan, list(map(query.name_of, values)))  # An input may come from a node with no gradient.
+    runner = PlanRunner(plan, [*objective.names, *map(query.name_of, values)])  # Not all have a gradient behind them.
     backward = _BackwardPass(plan, nodes)
     random = np.random.default_rng(0)
     if not objective.is_sparse:
