@@ -17,9 +17,9 @@ from benchmarks.places import ROOT, SHARED_MODELS, ZOO_PYTHON, trained_folder
 from benchmarks.quantization import peer
 from dla_toolkit import Detections, build_loadable, evaluate_loadable
 from dla_toolkit.data.samples import read_samples
-from dla_toolkit.evaluate.evaluation import Question, Scorer
+from dla_toolkit.evaluate.evaluation import EvaluationRequest, Scorer
 from dla_toolkit.evaluate.report import RanOn
-from dla_toolkit.runtime.run_files import as_tuple
+from dla_toolkit.runtime.arrays import as_tuple
 from dla_toolkit.tasks.metrics.detection import IN_USE
 from dla_toolkit.tasks.metrics.tally import AGREEMENT
 
@@ -95,8 +95,8 @@ def theirs(case, loadable, quantize):
     if (model := quantize(case.model, samples)) is None:
         return None
     predict = peer.predictor(model)
-    question = Question(case.model, *case.scoring, None, (), IN_USE, case.decode, None, None)
-    scorer = Scorer(loadable, question, interface, by_name=False)
+    request = EvaluationRequest(case.model, *case.scoring, None, (), IN_USE, case.decode, None, None)
+    scorer = Scorer(loadable, request, interface, by_name=False)
     for feeds in scorer.samples:
         scorer.add(feeds, as_tuple(predict(feeds[interface.inputs[0].name])))
     return scorer.finish(RanOn("cpu", 0, "hybrid"))

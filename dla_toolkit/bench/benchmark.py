@@ -28,10 +28,9 @@ from dla_toolkit.bench.workloads import input_arrays, open_workload, timed_parts
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import Loadable, LoadableSource, sha256
 from dla_toolkit.runtime import cuda
-from dla_toolkit.runtime.arrays import TensorSpec
+from dla_toolkit.runtime.arrays import TensorSpec, as_tuple
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.pool import Pool
-from dla_toolkit.runtime.run_files import as_tuple
 from dla_toolkit.types import Array
 
 if TYPE_CHECKING:

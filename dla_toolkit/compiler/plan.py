@@ -50,6 +50,15 @@ class Plan:
     def dla_graphs(self) -> list[DlaGraph]:
         return [part for part in self.parts if isinstance(part, DlaGraph)]
 
+    @property
+    def nodes(self) -> list[ir.Node]:
+        """The nodes of all parts, in running order."""
+        return [node for part in self.parts for node in part.model.graph]
+
+    @property
+    def dla_nodes(self) -> list[ir.Node]:
+        return [node for part in self.dla_graphs for node in part.model.graph]
+
 
 def describe(part: DlaGraph | HostGraph, file: str, content: bytes) -> DlaPart | HostPart:
     """The part's entry in a manifest or plan.json, where it is stored as `file`."""

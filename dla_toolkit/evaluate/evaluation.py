@@ -24,9 +24,10 @@ from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.loadable.task import DETECTORS, SelectionRule, TaskKind, TaskSpec
+from dla_toolkit.runtime.arrays import as_tuple
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.options import BY_NAME, ContextOptions
-from dla_toolkit.runtime.run_files import as_tuple, interface_of
+from dla_toolkit.runtime.run_files import interface_of
 from dla_toolkit.tasks.decoding import check_decoder, users_rule
 from dla_toolkit.tasks.labels import Labels, read_labels
 from dla_toolkit.tasks.labels.data_yaml import DataYaml, is_yaml
@@ -44,7 +45,7 @@ _Drop = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
 @dataclass(frozen=True)
-class Question:
+class EvaluationRequest:
     """What `evaluate_loadable` was asked, but for how to run the loadable."""
 
     model: Any
@@ -92,14 +93,14 @@ def evaluate_loadable(
         data, labels = DataYaml.read(Path(data)).pictures(), labels or data
     check_decoder(decode)
     rule, max_drop = users_rule(confidence, iou), checked("max_drop", max_drop, _Drop | None)
-    question = Question(model, data, labels, task, given_names(names), rule, decode, max_drop, html)
+    request = EvaluationRequest(model, data, labels, task, given_names(names), rule, decode, max_drop, html)
     opened = Loadable.open(loadable)
     if remote is not None:
         from dla_toolkit.evaluate.remote import evaluate_on
 
-        return evaluate_on(remote, opened, question, preprocess, context_options)
+        return evaluate_on(remote, opened, request, preprocess, context_options)
     with Context(opened, **BY_NAME | context_options) as context:
-        scorer = Scorer(opened, question, interface_of(context, preprocess), not context.knows_input_order)
+        scorer = Scorer(opened, request, interface_of(context, preprocess), not context.knows_input_order)
         for feeds in track(scorer.samples, "Evaluating"):
             scorer.add(feeds, as_tuple(context.submit(feeds)))
         return scorer.finish(RanOn(context.device, context.core, context.mode))
@@ -108,28 +109,28 @@ def evaluate_loadable(
 class Scorer:
     """Takes the loadable's outputs for each batch of its `samples`, from wherever it runs, and does all the rest."""
 
-    def __init__(self, loadable: Loadable, question: Question, interface: Interface, by_name: bool) -> None:
+    def __init__(self, loadable: Loadable, request: EvaluationRequest, interface: Interface, by_name: bool) -> None:
         from dla_toolkit.compiler.frontend.pytorch import exported_for
         from dla_toolkit.compiler.validate.reference import open_original
 
-        model = exported_for(question.model, loadable)
-        self._name, self._question, self.interface = files.shown_path(loadable.name), question, interface
+        model = exported_for(request.model, loadable)
+        self._name, self._request, self.interface = files.shown_path(loadable.name), request, interface
         self._float_model = open_original(model, options_for(interface))
-        task = _task_of(model, interface, question)
+        task = _task_of(model, interface, request)
         self._task = task = task and msgspec.structs.replace(task, numbered_rows=min(task.numbered_rows, 1))
         self._labels: Labels | None = None
-        self.data = question.data
-        if question.labels is not None:
-            self._labels = read_labels(question.labels, _labelled_files(question.data, task), task)
+        self.data = request.data
+        if request.labels is not None:
+            self._labels = read_labels(request.labels, _labelled_files(request.data, task), task)
             self.data = self._labels.pictures
             if task and not task.names and task.classes:
                 names = tuple(self._labels.names.get(number, name) for number, name in task.class_names.items())
                 self._task = task = msgspec.structs.replace(task, names=names)
         self.samples = read_samples(self.data, interface, by_name=by_name)
         self._tally: TaskTally[Any] = (
-            DetectionTally(task, question.rule, question.decode) if task and task.is_detector else tally_for(task)
+            DetectionTally(task, request.rule, request.decode) if task and task.is_detector else tally_for(task)
         )
-        self._gallery = Gallery(interface, task, self._tally, draws=question.html is not None)
+        self._gallery = Gallery(interface, task, self._tally, draws=request.html is not None)
         self._batches = 0
 
     def add(self, feeds: Feeds, outputs: Sequence[Array]) -> None:
@@ -149,11 +150,11 @@ class Scorer:
             self._gallery.offer(max(self._tally.add(*results, labels)), name, inputs, first, second)
 
     def finish(self, ran_on: RanOn) -> Evaluation:
-        question = self._question
-        result = conclude(self._tally, self._task, self.interface.preprocess, question.max_drop, ran_on)
+        request = self._request
+        result = conclude(self._tally, self._task, self.interface.preprocess, request.max_drop, ran_on)
         result = replace(result, changed_most=self._gallery.names)
-        if question.html is not None:
-            files.write_file(question.html, self._gallery.page(self._name, result).encode(), PAGE)
+        if request.html is not None:
+            files.write_file(request.html, self._gallery.page(self._name, result).encode(), PAGE)
         return result
 
     def _split(
@@ -210,17 +211,17 @@ def _labelled_files(data: Any, task: TaskSpec | None) -> list[Path]:
     return paths
 
 
-def _task_of(model: Any, interface: Interface, question: Question) -> TaskSpec | None:
+def _task_of(model: Any, interface: Interface, request: EvaluationRequest) -> TaskSpec | None:
     """The loadable's own, unless it has none, as those of older releases and of trtexec, or another is asked for."""
     task, size = interface.task, picture_size(interface)
-    if question.decode:
-        if not size or (kind := question.task or "detect") not in DETECTORS:
+    if request.decode:
+        if not size or (kind := request.task or "detect") not in DETECTORS:
             raise InputError(f"{option('decode')} is for detectors, which take a batch of pictures.", option="decode")
-        outputs, names = tuple(tensor.name for tensor in interface.outputs), question.names
+        outputs, names = tuple(tensor.name for tensor in interface.outputs), request.names
         return TaskSpec(kind=kind, outputs=outputs, input_size=size, classes=len(names), names=names)
-    if question.task not in (None, task and task.kind) or (task is None and size):
+    if request.task not in (None, task and task.kind) or (task is None and size):
         from dla_toolkit.compiler.frontend import load_model
         from dla_toolkit.compiler.heads.recognition import recognize
 
-        task = recognize(load_model(model, options_for(interface)), question.task)
-    return task and renamed(task, question.names)
+        task = recognize(load_model(model, options_for(interface)), request.task)
+    return task and renamed(task, request.names)

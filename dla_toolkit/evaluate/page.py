@@ -35,7 +35,7 @@ _SIDE = 640
 _Panels = list[tuple[str, Image.Image]]
 
 
-class _Exhibit(NamedTuple):
+class _ShownSample(NamedTuple):
     change: float
     order: int
     name: str
@@ -47,7 +47,7 @@ class Gallery:
 
     def __init__(self, interface: Interface, task: TaskSpec | None, tally: TaskTally[Any], *, draws: bool) -> None:
         self._interface, self._task, self._tally, self._draws = interface, task, tally, draws
-        self._kept: list[_Exhibit] = []
+        self._kept: list[_ShownSample] = []
         self._order = itertools.count(0, -1)
 
     @property
@@ -60,7 +60,7 @@ class Gallery:
                 return
             heapq.heappop(self._kept)
         panels = self._panels(inputs, (of_float, of_loadable)) if self._draws else []
-        heapq.heappush(self._kept, _Exhibit(change, next(self._order), name, "".join(_figure(*p) for p in panels)))
+        heapq.heappush(self._kept, _ShownSample(change, next(self._order), name, "".join(_figure(*p) for p in panels)))
 
     def page(self, loadable: str, result: Evaluation) -> str:
         template = Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"))

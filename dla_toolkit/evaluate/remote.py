@@ -8,27 +8,28 @@ import msgspec
 
 from dla_toolkit._util import files
 from dla_toolkit.data.samples import read_samples
-from dla_toolkit.evaluate.evaluation import Question, Scorer
+from dla_toolkit.evaluate.evaluation import EvaluationRequest, Scorer
 from dla_toolkit.evaluate.report import Evaluation, RanOn
 from dla_toolkit.loadable.bundle import Loadable
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.remote import arguments
 from dla_toolkit.remote.client import RemoteSource, connect
+from dla_toolkit.runtime.arrays import as_tuple
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.options import BY_NAME, ContextOptions
-from dla_toolkit.runtime.run_files import as_tuple, interface_of
+from dla_toolkit.runtime.run_files import interface_of
 from dla_toolkit.types import Array, Feeds
 
 
 def evaluate_on(
     remote: RemoteSource,
     loadable: Loadable,
-    question: Question,
+    request: EvaluationRequest,
     preprocess: Preprocess | str | None,
     options: ContextOptions,
 ) -> Evaluation:
-    half = _NearHalf(loadable, question)
+    half = _NearHalf(loadable, request)
     sent: dict[str, Any] = {**options, "scales": arguments.scales_to_send(options.get("scales"))}
     spec, bare = None if preprocess is None else Preprocess.of(preprocess), arguments.loadable_to_send(loadable)
     with connect(remote) as connection:
@@ -39,11 +40,11 @@ def evaluate_on(
 class _NearHalf:
     """What the far half calls. It begins with the interface, which only the board knows if there is no manifest."""
 
-    def __init__(self, loadable: Loadable, question: Question) -> None:
-        self._loadable, self._question = loadable, question
+    def __init__(self, loadable: Loadable, request: EvaluationRequest) -> None:
+        self._loadable, self._request = loadable, request
 
     def begin(self, interface: Any, by_name: bool) -> None:
-        self._scorer = Scorer(self._loadable, self._question, msgspec.convert(interface, Interface), by_name)
+        self._scorer = Scorer(self._loadable, self._request, msgspec.convert(interface, Interface), by_name)
         data = self._scorer.data
         self._batches: Iterator[Feeds] = iter(self._scorer.samples)
         # Picture files are far smaller than the inputs that they make.

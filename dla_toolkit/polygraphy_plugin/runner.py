@@ -20,8 +20,9 @@ from dla_toolkit.cli.bench_report import print_report
 from dla_toolkit.cli.group import flag_names
 from dla_toolkit.errors import DlaError, InputError
 from dla_toolkit.polygraphy_plugin.arguments import dla_options
+from dla_toolkit.runtime.arrays import as_tuple
 from dla_toolkit.runtime.context import Context
-from dla_toolkit.runtime.run_files import as_tuple, interface_of
+from dla_toolkit.runtime.run_files import interface_of
 from dla_toolkit.types import Array
 
 _CONTEXT_SETTINGS = {"core", "mode", "device", "timeout_s", "scales", "spin_wait", "managed_memory"}

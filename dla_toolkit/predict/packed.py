@@ -47,7 +47,7 @@ def _is_nchw(binding: Binding) -> bool:
     return binding.shape == binding.nchw and binding.axes == NCHW_AXES
 
 
-class Passing(NamedTuple):
+class PassingCells(NamedTuple):
     """What is kept of a task's buffers: each picture's cells, and if there are any, the batch's prototypes."""
 
     cells: list[Cells]
@@ -67,7 +67,7 @@ class PackedHead:
         self._images = range(tensors[self._names.index(head.tensors[0])].layout.shape[0])
         self._reader = CellReader([self._level(level, gate) for level in head.levels])
 
-    def __call__(self, buffers: Sequence[Array]) -> Passing:
+    def __call__(self, buffers: Sequence[Array]) -> PassingCells:
         cells = []
         for image in self._images:
             number, values, not_finite = self._reader.read(buffers, image)
@@ -75,14 +75,14 @@ class PackedHead:
                 raise not_finite_error(self._names[not_finite])
             cells.append(Cells(number, values))
         if (index := self._prototypes) is None:
-            return Passing(cells, None)
+            return PassingCells(cells, None)
         shape = self._tensors[index].layout.shape
         if not any(len(each.number) for each in cells):
-            return Passing(cells, np.zeros((*shape[:2], 1, 1), np.float32))
+            return PassingCells(cells, np.zeros((*shape[:2], 1, 1), np.float32))
         prototypes = np.empty(shape, np.float32)
         if any(self._packers[index].unpack_and_tally(buffers[index], prototypes)[:3]) and self._check_values:
             raise not_finite_error(self._names[index])
-        return Passing(cells, prototypes)
+        return PassingCells(cells, prototypes)
 
     def _level(self, level: HeadLevel, gate: float) -> tuple[list[tuple[object, ...]], int, list[int]]:
         runs: list[tuple[object, ...]] = []

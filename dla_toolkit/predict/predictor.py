@@ -23,7 +23,8 @@ from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.loadable.task import DETECTORS, TaskKind, TaskSpec, stated_names
-from dla_toolkit.predict.packed import PackedHead, Passing, is_packed_at_end, without_tail
+from dla_toolkit.predict.packed import PackedHead, PassingCells, is_packed_at_end, without_tail
+from dla_toolkit.runtime.arrays import as_result, as_tuple
 from dla_toolkit.runtime.options import PoolOptions
 from dla_toolkit.runtime.pool import Pool
 from dla_toolkit.tasks.decoding import (
@@ -188,9 +189,9 @@ class Predictor:
     def _decoded(self, outputs: Any, count: int) -> list[Any]:
         """The results for the first pictures of a batch, in the input's pixels."""
         task, images = self.task, range(count)
-        if isinstance(outputs, Passing) and self._cells:
+        if isinstance(outputs, PassingCells) and self._cells:
             return [self._cells.from_cells(outputs.cells[i], _of(outputs.prototypes, i)) for i in images]
-        arrays = [_on_host(each) for each in (outputs if isinstance(outputs, tuple) else (outputs,))]
+        arrays = [_on_host(each) for each in as_tuple(outputs)]
         if self._decode or not task:
             if self._batch > 1 and (odd := [each.shape for each in arrays if each.shape[:1] != (self._batch,)]):
                 raise InputError(
@@ -209,7 +210,7 @@ class Predictor:
 
     def _users(self, arrays: list[Array]) -> Any:
         assert self._decode is not None
-        found = self._decode(arrays[0] if len(arrays) == 1 else tuple(arrays))
+        found = self._decode(as_result(arrays))
         if not isinstance(found, Detections):
             return found
         return select(dataclasses.replace(found, names=found.names or self.names).checked(), self._rule)

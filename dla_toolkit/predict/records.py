@@ -11,7 +11,10 @@ _CLASSES_LISTED = 5
 
 
 def as_record(found: Any) -> dict[str, list[Any]]:
-    """`detections`, or `classes` with the most important first, or an embedding's `values`."""
+    """A result as plain values for JSON.
+
+    `detections`, or `classes` with the most important first, or an embedding's `values`.
+    """
     if isinstance(found, Detections):
         return {"detections": _detections(found)}
     if isinstance(found, Classification):

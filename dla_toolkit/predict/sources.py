@@ -122,7 +122,7 @@ def _drawing_paths(named: Path, pages: int) -> list[Path]:
 
 
 def save_drawing(picture: Image.Image, path: Path) -> None:
-    """Signs it, so that a later run can tell it from a photograph."""
+    """Saves a drawing with a mark, so that a later run can tell it from a photograph."""
     if path.suffix.lower() not in _KEPT_FORMATS:
         raise InputError(f"Cannot write {path}: a drawing's name ends in {' or '.join(_KEPT_FORMATS)}.")
     content, exif = io.BytesIO(), Image.Exif()

@@ -17,7 +17,10 @@ from dla_toolkit.types import Array
 
 
 def find_task(loadable: Loadable, asked: TaskKind | None, traced: Mapping[str, Array]) -> TaskSpec | None:
-    """`traced` has the tensors between the parts, for any one picture."""
+    """The task of a loadable whose manifest has none.
+
+    `traced` has the tensors between the parts, for any one picture.
+    """
     assert loadable.manifest is not None
     interface = loadable.manifest.interface
     output = traced[interface.outputs[0].name]

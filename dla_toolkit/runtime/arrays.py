@@ -178,6 +178,11 @@ def as_result(arrays: Sequence[Any]) -> Any:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
+def as_tuple(result: Any) -> tuple[Array, ...]:
+    """What `submit` returns, as a tuple even for a model with one output."""
+    return result if isinstance(result, tuple) else (result,)
+
+
 def as_packed(spec: TensorSpec, given: Any) -> Array:
     """A packed buffer as flat uint8."""
     try:

@@ -15,6 +15,7 @@ from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import LoadableSource
 from dla_toolkit.loadable.manifest import Interface, Tensor
 from dla_toolkit.loadable.preprocess import Preprocess
+from dla_toolkit.runtime.arrays import as_tuple
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.options import BY_NAME, ContextOptions
 from dla_toolkit.tasks.plain import with_implied_preprocess
@@ -89,11 +90,6 @@ def with_preprocess(interface: Interface, preprocess: Preprocess | str | None) -
     if preprocess and interface.preprocess not in (None, preprocess) and not interface.preprocess_is_implied:
         raise InputError(f"The loadable was built for other preprocessing ({interface.preprocess}). Drop the options.")
     return replace(interface, preprocess=preprocess or interface.preprocess)
-
-
-def as_tuple(result: Any) -> tuple[Array, ...]:
-    """What `submit` returns, as a tuple even for a model with one output."""
-    return result if isinstance(result, tuple) else (result,)
 
 
 def _join(tensor: Tensor, batches: tuple[Array, ...], samples: Samples) -> dict[str, Array]:

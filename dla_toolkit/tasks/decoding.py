@@ -73,7 +73,7 @@ def decode(
 
 
 def decode_plain(task: TaskSpec, output: Array, names: Mapping[int, str]) -> list[Any]:
-    """The same for a task that is no detector's, from its one output."""
+    """`decode` for a task that is no detector's, from its one output."""
     if task.kind == "classify":
         rows = output.reshape(len(output), -1).astype(np.float32)
         return [Classification(_probabilities(task, row), names, row) for row in rows]
@@ -81,7 +81,7 @@ def decode_plain(task: TaskSpec, output: Array, names: Mapping[int, str]) -> lis
 
 
 def select(found: Detections, rule: SelectionRule) -> Detections:
-    """Those that the rule keeps of candidates in any order."""
+    """The detections that the rule keeps. The candidates may be in any order."""
     found = found[np.argsort(-found.confidence, kind="stable")[: np.count_nonzero(found.confidence > rule.confidence)]]
     boxes = found.xyxy if found.xywhr is None else found.xywhr
     return found[slice(rule.limit) if rule.iou is None else nms(boxes, found.class_id, rule.iou, rule.limit)]

@@ -27,7 +27,7 @@ def picture_size(interface: Interface) -> tuple[int, int] | None:
 
 
 def with_implied_preprocess(interface: Interface) -> Interface:
-    """With the preprocessing of an export by Ultralytics, or by its YOLOv5, unless the user has stated one."""
+    """The interface with the preprocessing that an export by Ultralytics implies, unless the user has stated one."""
     metadata = interface.metadata
     is_ultralytics = metadata.get("author") == "Ultralytics" or {"stride", "names"} <= metadata.keys()
     if interface.preprocess or not is_ultralytics or not picture_size(interface):

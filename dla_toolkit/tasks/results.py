@@ -249,7 +249,7 @@ def _best_classes(scores: Array) -> Array:
 
 
 def softmax(logits: Array) -> Array:
-    """Along the first axis."""
+    """Softmax along the first axis."""
     powers: Array = np.exp(logits - logits.max(axis=0))
     powers /= powers.sum(axis=0)
     return powers

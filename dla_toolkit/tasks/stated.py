@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.task import DETECTORS, TaskKind, TaskSpec, stated_names
 from dla_toolkit.tasks.plain import is_detr, picture_size
@@ -18,7 +19,10 @@ _ANCHORS = 3
 
 
 def stated_detector(asked: TaskKind | None, interface: Interface) -> TaskSpec | None:
-    """None if nobody vouches for one, or the outputs have no such shape."""
+    """The detector that the user or the metadata says the model is.
+
+    None if nobody vouches for one, or the outputs have no such shape.
+    """
     metadata = interface.metadata
     # These have trained layers or a selection after their last convolutions, which hides the head from probing.
     is_hidden = _states_selection(metadata) or is_detr(metadata) or metadata.get("head", "").startswith("World")
@@ -45,7 +49,7 @@ def _by_shape(kind: TaskKind, interface: Interface) -> TaskSpec | None:
         input_size=size,
         keypoint_shape=(points, sides) if points else None,
     )
-    cells = [sum(math.prod(-(-side // stride) for side in size) for stride in strides) for strides in _PYRAMIDS]
+    cells = [sum(math.prod(ceil_div(side, stride) for side in size) for stride in strides) for strides in _PYRAMIDS]
     rows, columns = (side or 0 for side in table.shape[1:])
     if is_detr(interface.metadata):  # Older releases give each class's score, which with two classes looks the same.
         found = replace(task, classes=classes, channels_last=True, boxes="fractions", selects=True)

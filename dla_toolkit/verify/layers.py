@@ -79,7 +79,7 @@ def explain_layers(
 def _pins(plan: Plan, layers: Sequence[LayerRow]) -> tuple[str, ...]:
     """The worst INT8 layer and its readers: its result is rounded unless they are all in FP16."""
     worst = next((row.name for row in layers if row.precision == "int8" and row.operators != "input"), None)
-    nodes = (node for part in plan.dla_graphs for node in part.model.graph if origins(node)[0] == worst)
+    nodes = (node for node in plan.dla_nodes if origins(node)[0] == worst)
     layer = [member for node in nodes for member in layer_nodes(node)]
     readers = (reader for node in layer for reader in node.successors())
     return tuple(dict.fromkeys(origins(node)[0] for node in (*layer, *readers)))

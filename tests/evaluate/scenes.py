@@ -11,7 +11,7 @@ from pycocotools.cocoeval import COCOeval
 
 from dla_toolkit.loadable.task import TaskSpec
 from dla_toolkit.tasks.labels.masks import polygon_mask, run_length_mask
-from dla_toolkit.tasks.metrics.detection import Sighting
+from dla_toolkit.tasks.metrics.detection import DetectorResult
 from dla_toolkit.tasks.metrics.overlap import Objects
 
 SIZE = WIDTH, HEIGHT = 60, 44
@@ -92,7 +92,7 @@ def objects(rows, picture):
 
 
 def sighting(rows, picture):
-    return Sighting(*[objects(rows, picture)] * 3)
+    return DetectorResult(*[objects(rows, picture)] * 3)
 
 
 def document(labels, pictures):

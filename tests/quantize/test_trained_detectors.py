@@ -7,7 +7,7 @@ from PIL import Image
 from dla_toolkit import Context, build_loadable, evaluate_loadable
 from dla_toolkit.data.samples import read_samples
 from dla_toolkit.onnx_session import open_session
-from dla_toolkit.runtime.run_files import as_tuple
+from dla_toolkit.runtime.arrays import as_tuple
 
 pytestmark = [pytest.mark.shared, pytest.mark.slow]
 

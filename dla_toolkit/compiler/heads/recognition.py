@@ -23,7 +23,7 @@ _POOLS = (*GLOBAL_POOLS, "AveragePool", "ReduceMean")
 
 
 def recognize(loaded: Loaded, asked: TaskKind | None = None) -> TaskSpec | None:
-    """None if the head is not known."""
+    """The model's task and how to read its outputs, or None if the head is not known."""
     interface, graph = loaded.interface, loaded.model.graph
     size = picture_size(interface)
     if size and asked in (None, *DETECTORS) and (task := _detector(loaded, size, asked)):

@@ -114,6 +114,11 @@ def sole_consumer(value: ir.Value, *op_types: str) -> ir.Node | None:
     return consumers[0] if not op_types or consumers[0].op_type in op_types else None
 
 
+def private_producer(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The value's producer, if it is one of these operators and only one node needs the value."""
+    return made_by(value, *op_types) if sole_consumer(value) else None
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """The attribute's value, else ONNX's default for it, else `default`. Lists come as tuples."""
     found = node.attributes.get(name)

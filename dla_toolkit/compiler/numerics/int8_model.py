@@ -60,11 +60,7 @@ def fusable_add(value: ir.Value) -> ir.Node | None:
     add = query.sole_consumer(value, "Add")
     if add is None or len(set(query.activations(add))) != 2:
         return None
-    return (
-        add
-        if value is next((v for v in add.inputs if v and query.made_by(v, "Conv") and query.sole_consumer(v)), None)
-        else None
-    )
+    return add if value is next((v for v in add.inputs if v and query.private_producer(v, "Conv")), None) else None
 
 
 def layer_nodes(node: ir.Node) -> list[ir.Node]:

@@ -22,7 +22,7 @@ def decisive_tensors(float_plan: Plan) -> list[str]:
     Tensors before them may be far off to no harm, as the logits of a detector's background are.
     """
     selected = after_selection(float_plan)
-    selecting = (node for node in _nodes(float_plan) if not selected.isdisjoint(map(name_of, node.outputs)))
+    selecting = (node for node in float_plan.nodes if not selected.isdisjoint(map(name_of, node.outputs)))
     read = (value for node in selecting for value in activations(node) if is_real(value))
     names = [*(tensor.name for tensor in float_plan.interface.outputs), *map(name_of, read)]
     return [name for name in dict.fromkeys(names) if name not in selected]
@@ -31,7 +31,7 @@ def decisive_tensors(float_plan: Plan) -> list[str]:
 def least_working_ranges(float_plan: Plan) -> dict[str, float]:
     """For each compared or decisive tensor, the working range that it has whatever the data."""
     probabilities: set[str] = set()
-    for node in _nodes(float_plan):
+    for node in float_plan.nodes:
         held = [name_of(value) in probabilities for value in activations(node)]
         if (
             node.op_type in ops.UNIT_RANGE
@@ -45,14 +45,10 @@ def least_working_ranges(float_plan: Plan) -> dict[str, float]:
 
 def after_selection(float_plan: Plan) -> set[str]:
     """The tensors that follow the host's choice among rounded values, where a near tie may fall either way."""
-    on_dla = {node for part in float_plan.dla_graphs for node in part.model.graph}
-    rounded = downstream(_nodes(float_plan), on_dla.__contains__)
+    on_dla = set(float_plan.dla_nodes)
+    rounded = downstream(float_plan.nodes, on_dla.__contains__)
 
     def selects(node: ir.Node) -> bool:
         return node not in on_dla and not rounded.isdisjoint(map(name_of, reads(node))) and is_discontinuous(node)
 
-    return downstream(_nodes(float_plan), selects)
-
-
-def _nodes(plan: Plan) -> list[ir.Node]:
-    return [node for part in plan.parts for node in part.model.graph]
+    return downstream(float_plan.nodes, selects)

@@ -261,7 +261,7 @@ def _with_centring(chain: set[ir.Node]) -> set[ir.Node]:
     def inputs() -> set[ir.Value]:
         return {value for node in chain for value in activations(node) if value.producer() not in chain}
 
-    chain.update(filter(None, [made_by(value, "Abs") for value in inputs() if query.sole_consumer(value)]))
+    chain.update(filter(None, [query.private_producer(value, "Abs") for value in inputs()]))
     for value in inputs():
         less = made_by(_root(value), "Sub")
         if less is None or len(pair := activations(less)) != 2:

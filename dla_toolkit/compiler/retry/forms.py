@@ -78,7 +78,7 @@ def _gate_by_broadcast(rewriter: Rewriter, node: ir.Node) -> Replacement:
 def _gate_behind(value: ir.Value) -> ir.Value | None:
     """The NxCx1x1 tensor of which the value is an enlargement."""
     source = value
-    while (node := query.made_by(source, "Resize", "Slice")) and is_plain(node) and query.sole_consumer(source):
+    while (node := query.private_producer(source, "Resize", "Slice")) and is_plain(node):
         source = query.operand(node)
     return source if dims(value) != dims(source) == (*dims(value)[:2], 1, 1) else None
 

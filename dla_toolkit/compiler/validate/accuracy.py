@@ -47,7 +47,7 @@ class AccuracyMeter:
         bounds: Feeds | None = None,
         truth: Truth | None = None,
     ) -> None:
-        is_int8 = any(node.op_type in QDQ for part in plan.dla_graphs for node in part.model.graph)
+        is_int8 = any(node.op_type in QDQ for node in plan.dla_nodes)
         self._is_synthetic, self._precision = not samples, "int8" if is_int8 else "fp16"
         self._least, self._selected = least_working_ranges(float_plan), after_selection(float_plan)
         self._decisive = decisive_tensors(float_plan)

@@ -21,7 +21,10 @@ _MOST_GREY = 0.1  # The share of a black and white mask that smoothed edges may 
 
 
 def read_class_folders(folder: Path, pictures: Sequence[Path], task: TaskSpec) -> Labels:
-    """A picture's class is the subfolder that it lies in. For embeddings, that is its identity."""
+    """Labels from a folder for each class.
+
+    A picture's class is the subfolder that it lies in. For embeddings, that is its identity.
+    """
     subfolders = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__")))
     are_numbers = all(path.name.isdecimal() for path in subfolders)
     ids = {path.resolve(): int(path.name) if are_numbers else number for number, path in enumerate(subfolders)}
@@ -52,7 +55,10 @@ def read_class_folders(folder: Path, pictures: Sequence[Path], task: TaskSpec) -
 
 
 def read_mask_pictures(folder: Path, pictures: Sequence[Path], task: TaskSpec) -> Labels:
-    """A pixel is its class's number, or 255 where none counts. For two classes, black and white do too."""
+    """Labels from a mask for each picture.
+
+    A pixel is its class's number, or 255 where none counts. For two classes, black and white do too.
+    """
     if all(folder.resolve() in picture.resolve().parents for picture in pictures):
         raise InputError(f"The masks {folder} need a folder of their own, apart from the pictures.", option="labels")
     pictures = [picture for picture in pictures if folder.resolve() not in picture.resolve().parents]

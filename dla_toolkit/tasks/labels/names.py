@@ -18,7 +18,7 @@ GivenNames = files.StrPath | Sequence[str] | Mapping[int, str] | None
 
 
 def given_names(names: GivenNames) -> tuple[str, ...]:
-    """From a list, a dict by number, a file with one on each line, or a data.yaml."""
+    """Class names from a list, a dict by number, a file with one on each line, or a data.yaml."""
     if files.is_path(names):
         names = DataYaml.read(Path(names)).names if is_yaml(names) else read_names(Path(names))
     if isinstance(names, Mapping):

@@ -33,7 +33,7 @@ class Labels:
 
 
 def absolute(path: Path) -> Path:
-    """Links are kept, since data sets link one folder of pictures beside several of labels."""
+    """The absolute path. Links are kept, since data sets link one folder of pictures beside several of labels."""
     return Path(os.path.abspath(path))  # noqa: PTH100
 
 

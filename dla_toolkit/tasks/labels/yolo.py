@@ -34,7 +34,10 @@ class _Line(NamedTuple):
 
 
 def read_yolo(source: Path | DataYaml, pictures: Sequence[Path], task: TaskSpec) -> Labels:
-    """A picture with no file has no objects. Every line is checked here, before any picture is run."""
+    """Labels from YOLO's text files.
+
+    A picture with no file has no objects. Every line is checked here, before any picture is run.
+    """
     about: DataYaml | None
     if isinstance(source, DataYaml):
         origin, about = source.file, source

@@ -29,7 +29,9 @@ class _Choice(NamedTuple):
 
 
 class ClassificationTally(TaskTally[Classification]):
-    """A label is a class's number. Agreement rests on the float model's probability of the class that each chooses.
+    """The tally of a classifier.
+
+    A label is a class's number. Agreement rests on the float model's probability of the class that each chooses.
 
     So a swap of two classes that it thought as likely costs nothing, as with labels it costs nothing on average.
     """
@@ -81,7 +83,9 @@ class PixelClasses(NamedTuple):
 
 
 class SemanticTally(TaskTally[PixelClasses]):
-    """A label is a class for each pixel of the frame, and negative where none counts. Nor does what a crop hides.
+    """The tally of a semantic segmentation model.
+
+    A label is a class for each pixel of the frame, and negative where none counts. Nor does what a crop hides.
 
     Agreement rests on expected mIoU, with the float model's probabilities in the place of labels.
     """

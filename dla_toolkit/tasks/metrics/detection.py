@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit._util.options import option
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.placement import Placement
@@ -81,7 +82,7 @@ class Changes:
     classes: list[ClassChange]
 
 
-class _Fates(NamedTuple):
+class _Outcomes(NamedTuple):
     """Of the detections of both models at the working threshold, with a row for each."""
 
     picture: Array
@@ -93,7 +94,7 @@ class _Fates(NamedTuple):
     shift: Array
 
 
-class Sighting(NamedTuple):
+class DetectorResult(NamedTuple):
     """What a detector gave for one picture, selected in three ways."""
 
     found: Objects
@@ -104,7 +105,7 @@ class Sighting(NamedTuple):
     """As validation does, for mAP."""
 
 
-class DetectionTally(TaskTally[Sighting]):
+class DetectionTally(TaskTally[DetectorResult]):
     """Labels are `Objects`, and are scored as COCO does, by boxes and by whatever else both sides have.
 
     Agreement rests on expected AP. Each candidate of the float model is taken to be a hit with the chance that its
@@ -119,7 +120,7 @@ class DetectionTally(TaskTally[Sighting]):
         self._outline: OverlapKind = "corners" if task.kind == "obb" else "box"
         self._least = min(_LEAST_COMPARED, rule.confidence)
         self._chances: tuple[list[tuple[Array, Array]], ...] = [], []
-        self._fates: list[_Fates] = []
+        self._outcomes: list[_Outcomes] = []
         self._judged: dict[OverlapKind, list[tuple[Judged, Judged, Array]]] = {}
 
     def in_use(self, outputs: Feeds) -> Detections:
@@ -139,20 +140,22 @@ class DetectionTally(TaskTally[Sighting]):
             raise InputError(f"{option('decode')} gave only boxes, which is too little for {self._task.kind}.")
         return [select(found.checked(), SelectionRule(confidence=confidence, iou=iou, limit=limit))]
 
-    def read(self, outputs: Feeds, placements: Sequence[Placement] | None = None) -> list[Sighting]:
+    def read(self, outputs: Feeds, placements: Sequence[Placement] | None = None) -> list[DetectorResult]:
         detect = partial(self._detect, outputs, iou=self._iou)
         candidates = detect(confidence=self._least, iou=1.0, limit=_MOST_CANDIDATES[self._geometry])
         if self._geometry == "mask":  # At half the size they are still finer than the prototypes.
             width, height = self._task.input_size
-            half = Placement.of(Preprocess(), (-(-width // 2), -(-height // 2)), (width, height))
+            half = Placement.of(Preprocess(), (ceil_div(width, 2), ceil_div(height, 2)), (width, height))
             candidates = [each.in_frame(half) for each in candidates]
         found = [replace(each, masks=None) for each in detect(confidence=self._least, multi_label=False)]
         if not placements:
-            return [Sighting(_as_objects(a), _as_objects(b), None) for a, b in zip(found, candidates, strict=True)]
+            return [
+                DetectorResult(_as_objects(a), _as_objects(b), None) for a, b in zip(found, candidates, strict=True)
+            ]
         rows = zip(found, candidates, detect(confidence=_LEAST_FOR_MAP), placements, strict=False)
-        return [Sighting(*map(_as_objects, (a, b, c.in_frame(placement)))) for a, b, c, placement in rows]
+        return [DetectorResult(*map(_as_objects, (a, b, c.in_frame(placement)))) for a, b, c, placement in rows]
 
-    def _add(self, of_float: Sighting, of_other: Sighting, label: Objects | None) -> float:
+    def _add(self, of_float: DetectorResult, of_other: DetectorResult, label: Objects | None) -> float:
         first, second = of_float.validated, of_other.validated
         if label is not None:
             assert first is not None
@@ -161,10 +164,10 @@ class DetectionTally(TaskTally[Sighting]):
             own: list[OverlapKind] = [self._geometry] if has_shapes.get(self._geometry) is not None else []
             for geometry in own if own == ["corners"] else [*own, "box"]:
                 self._judged.setdefault(geometry, []).append(_against_labels(first, second, label, geometry))
-        self._fates.append(fates := self._follow(self._compared(of_float.found), self._compared(of_other.found)))
+        self._outcomes.append(outcomes := self._follow(self._compared(of_float.found), self._compared(of_other.found)))
         self._believe(self._compared(of_float.candidates), self._compared(of_other.candidates))
         # Against the root of their number, or the most crowded pictures would always seem to change most.
-        change = np.abs(fates.shift) + self._confidence * (fates.lost + fates.gained)
+        change = np.abs(outcomes.shift) + self._confidence * (outcomes.lost + outcomes.gained)
         return float(change.sum() / np.sqrt(len(change) + 1))
 
     def _believe(self, first: Objects, second: Objects) -> None:
@@ -200,39 +203,39 @@ class DetectionTally(TaskTally[Sighting]):
         partner[lost] = _assigned(same[lost])[0]
         return before, partner, lost, gained
 
-    def _follow(self, first: Objects, second: Objects) -> _Fates:
+    def _follow(self, first: Objects, second: Objects) -> _Outcomes:
         before, partner, lost, gained = self._pair(first, second)
         shift = np.where(partner >= 0, np.append(second.confidence, 0)[partner] - first.confidence[before], 0)
         found, lost, paired, shift = (
             np.append(column, np.zeros(len(gained))) for column in (np.ones(len(before)), lost, partner >= 0, shift)
         )
         class_id = np.append(first.class_id[before], second.class_id[gained])
-        return _Fates(np.full(len(class_id), len(self._fates)), class_id, found, lost, 1 - found, paired, shift)
+        return _Outcomes(np.full(len(class_id), len(self._outcomes)), class_id, found, lost, 1 - found, paired, shift)
 
     def changes(self, resamples: int = RESAMPLES) -> Changes:
         """The detections lost and gained at the working threshold, and the shift in confidence."""
-        fates = _Fates(*map(np.concatenate, zip(*self._fates, strict=True)))
+        outcomes = _Outcomes(*map(np.concatenate, zip(*self._outcomes, strict=True)))
 
         def span(part: Array, whole: Array) -> ConfidenceInterval:
-            parts, wholes = (np.bincount(fates.picture, column, self.samples) for column in (part, whole))
+            parts, wholes = (np.bincount(outcomes.picture, column, self.samples) for column in (part, whole))
             return bootstrap.interval(lambda weights: ratio(weights @ parts, weights @ wholes), self.samples, resamples)
 
         def totals(rows: Array | slice) -> tuple[int, int, int, float]:
-            found, lost, gained, paired, shift = (column[rows].sum() for column in fates[2:])
+            found, lost, gained, paired, shift = (column[rows].sum() for column in outcomes[2:])
             return int(found), int(lost), int(gained), float(shift / max(paired, 1))
 
         names = self._task.class_names
         classes = [
-            ClassChange(number, names.get(number, str(number)), *totals(fates.class_id == number))
-            for number in np.unique(fates.class_id).tolist()
+            ClassChange(number, names.get(number, str(number)), *totals(outcomes.class_id == number))
+            for number in np.unique(outcomes.class_id).tolist()
         ]
         classes.sort(key=lambda each: -each.harm)
-        spans = span(100 * fates.lost, fates.found), span(100 * fates.gained, fates.found)
-        return Changes(self._confidence, *totals(slice(None)), *spans, span(fates.shift, fates.paired), classes)
+        spans = span(100 * outcomes.lost, outcomes.found), span(100 * outcomes.gained, outcomes.found)
+        return Changes(self._confidence, *totals(slice(None)), *spans, span(outcomes.shift, outcomes.paired), classes)
 
     @property
     def _found(self) -> int:
-        return int(sum(fates.found.sum() for fates in self._fates))
+        return int(sum(outcomes.found.sum() for outcomes in self._outcomes))
 
     @property
     def has_too_few(self) -> bool:

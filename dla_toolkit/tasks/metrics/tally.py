@@ -54,7 +54,10 @@ class ClassScore(NamedTuple):
 
 
 class TaskTally(ABC, Generic[R]):
-    """Keeps a few numbers for each sample, and never the outputs themselves. Give all samples labels, or none."""
+    """The running account from which a task's metrics are computed.
+
+    Keeps a few numbers for each sample, and never the outputs themselves. Give all samples labels, or none.
+    """
 
     def __init__(self) -> None:
         self.samples = 0
@@ -126,7 +129,7 @@ def perfect(weights: Array) -> Array:
 
 
 def percentage(values: Any) -> Statistic:
-    """Of the mean over the samples."""
+    """The mean over the samples, in percent."""
     column = np.asarray(values, np.float64)
     return lambda weights: 100 * (weights @ column) / weights.sum(axis=1)
 
