@@ -85,4 +85,5 @@ def _typed_options(context: click.Context, wanted: set[str]) -> Iterator[str]:
         if option.is_flag and isinstance(value, bool):
             yield (option.opts if value else option.secondary_opts or option.opts)[-1]
         elif isinstance(value, str | list):
-            yield from (f"{option.opts[-1]}={each}" for each in ([value] if isinstance(value, str) else value))
+            for each in [value] if isinstance(value, str) else value:
+                yield from (option.opts[-1], each)

@@ -1,5 +1,6 @@
 """`estimate`: the time of a model, a prepared folder or a loadable, with no board and no calibration data."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,9 @@ def is_built(path: Path) -> bool:
 
 def _of_plan(plan: Plan, layers: list[HardwareLayer], hardware: Hardware) -> Estimate:
     hosts = [host_ms(serialize(part.model)) for part in plan.parts if isinstance(part, HostGraph)]
-    return estimate_of(layers, hardware, plan.jetpack, hosts)
+    task = plan.interface.task
+    decodes = bool(task and task.head) and isinstance(plan.parts[-1], HostGraph)
+    return replace(estimate_of(layers, hardware, plan.jetpack, hosts), ends_in_decoding=decodes)
 
 
 def _of_loadable(loadable: Loadable, hardware: Hardware, options: ModelKeywords) -> Estimate:
@@ -93,4 +96,6 @@ def _of_loadable(loadable: Loadable, hardware: Hardware, options: ModelKeywords)
         )
     parts = zip(loadable.manifest.parts, loadable.contents, strict=True)
     hosts = [host_ms(content) for part, content in parts if isinstance(part, HostPart)]
-    return estimate_of(layers, hardware, loadable.manifest.build.jetpack, hosts)
+    task = loadable.manifest.interface.task
+    decodes = bool(task and task.dla_head) and isinstance(loadable.manifest.parts[-1], HostPart)
+    return replace(estimate_of(layers, hardware, loadable.manifest.build.jetpack, hosts), ends_in_decoding=decodes)

@@ -39,7 +39,7 @@ def test_the_next_build_has_the_same_options(first):
     options = ["--precision=int8", "--no-repair", "--layer-precision", r"it's\, a layer 0:fp16", "--allow-host"]
     build = next_of(first, "my model.onnx", *options, *(["--module=orin-nx-8gb"] if first == "estimate" else []))
     assert build[:2] == ["build-loadable", "my model.onnx"]
-    assert {"--precision=int8", "--no-repair", r"--layer-precision=it's\, a layer 0:fp16"} < set(build)
+    assert {"--precision", "int8", "--no-repair", "--layer-precision", r"it's\, a layer 0:fp16"} < set(build)
     verify = next_of(*(word.replace("YOUR_PICTURES", "data.npy") for word in build))
     assert verify == ["verify", "my model.dla"]
     assert next_of(*verify)[1] == "my model.dla"

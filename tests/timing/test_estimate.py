@@ -11,6 +11,7 @@ from dla_toolkit.compiler.timing.model import FITTED
 from tests.command import refusal, toolkit, toolkit_json
 from tests.system.fake_root import fake_root
 from tests.tiny import Tiny
+from tests.yolos import yolov8
 
 DATA = np.random.default_rng(0).standard_normal((4, 3, 32, 32)).astype(np.float32)
 INT8 = {"precision": "int8", "calibration_data": DATA, "repair": False}
@@ -163,3 +164,12 @@ def test_bench_times_int8_with_no_scales_and_saves_nothing(model, tmp_path, monk
     assert "timed with placeholders" in result.stderr
     assert "INT8 needs a scale" in refusal("bench", model, *options, "-o", "model.dla")
     assert set(Path().rglob("*")) == before
+
+
+def test_a_detectors_decoding_is_not_charged_to_predictor(tmp_path):
+    model = yolov8(tmp_path / "detector.onnx")
+    built = dla_toolkit.build_loadable(model, allow_host=True, target="virtual")
+    for found in (dla_toolkit.estimate(model, allow_host=True), dla_toolkit.estimate(built)):
+        assert "Predictor skips it" in str(found)
+    net, output = small(on_host=True)
+    assert not dla_toolkit.estimate(net.model(output), allow_host=True).ends_in_decoding

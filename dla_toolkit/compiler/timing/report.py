@@ -81,6 +81,8 @@ class Estimate(TimeRange):
     """How this differs from everything that the timing model was fitted to."""
     layers: list[LayerEstimate]
     fitted_to: Literal["published times", "a board's timing probes"]
+    ends_in_decoding: bool = False
+    """Whether the last host part only decodes a detector's head, which Predictor does by itself, and sooner."""
     notice: str = _NOTICE
 
     def __str__(self) -> str:
@@ -93,6 +95,9 @@ class Estimate(TimeRange):
         if self.host_ms:
             times = " + ".join("an unknown time" if ms is None else f"{_figure(ms)} ms" for ms in self.host_ms)
             lines.append(f"Host   {times} more in {plural(len(self.host_ms), 'host part')}, measured on this CPU")
+        if self.ends_in_decoding:
+            which = "it" if len(self.host_ms) == 1 else "the last"
+            lines[-1] += f". Predictor skips {which}, and decodes only what it detects"
         lines += [f"{self.notice} The timing model is fitted to {self.fitted_to}.", ""]
         shown, rest = self.layers[:most_layers], self.layers[len(self.layers[:most_layers]) :]
         width = max(len(layer.operators) for layer in shown) + len(" fp16")
