@@ -110,6 +110,9 @@ image_option = click.option(
 names_option = click.option(
     "--names", metavar="FILE", help="The model's classes, one on each line, if it does not name them."
 )
+iou_option = click.option(
+    "--iou", type=float, default=0.7, help="NMS removes boxes that overlap by more. [default: 0.7]"
+)
 task_option = click.option(
     "--task",
     type=click.Choice(["detect", "segment", "pose", "obb", "classify", "semantic", "embed", "dense"]),

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit._util.text import plural, shape_text
 from dla_toolkit._util.values import check_choice
 from dla_toolkit.errors import InputError
@@ -25,7 +26,7 @@ class _Plane(NamedTuple):
     side: int = 1
 
     def shape(self, width: int, height: int) -> tuple[int, int, int]:
-        return -(-height // self.side), -(-width // self.side), self.channels
+        return ceil_div(height, self.side), ceil_div(width, self.side), self.channels
 
 
 _PLANES = {
@@ -157,7 +158,7 @@ class _FlatLayout(NamedTuple):
             if strides is None:
                 strides = rows
             elif np.ndim(strides) == 0:
-                strides = [strides, *(-(-strides // kind.side) * kind.channels for kind in kinds[1:])]
+                strides = [strides, *(ceil_div(strides, kind.side) * kind.channels for kind in kinds[1:])]
             strides = [operator.index(strides[i]) for i in range(len(kinds))]
             *starts, end = accumulate((s * shape[0] for s, shape in zip(strides, shapes, strict=True)), initial=0)
             starts = starts if offsets is None else [operator.index(offsets[i]) for i in range(len(kinds))]

@@ -68,6 +68,11 @@ class Binding(Record, frozen=True, kw_only=True):
     def layout(self) -> Layout:
         return Layout.of(self.format, self.precision, self.nchw)
 
+    @property
+    def is_nchw(self) -> bool:
+        """Whether the array is the DLA's tensor as it is, with no reshaping."""
+        return self.shape == self.nchw and self.axes == NCHW_AXES
+
     def to_nchw(self, array: Array) -> Array:
         """The array as the DLA's tensor: a view, if the array is contiguous."""
         return array.reshape([self.nchw[axis] for axis in self.axes]).transpose(np.argsort(self.axes))

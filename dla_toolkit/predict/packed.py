@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from dla_toolkit._native import CellReader
 from dla_toolkit.loadable.bundle import Loadable
-from dla_toolkit.loadable.manifest import NCHW_AXES, Binding, DlaPart, HostPart, Tensor
+from dla_toolkit.loadable.manifest import DlaPart, HostPart, Tensor
 from dla_toolkit.loadable.task import ChannelRun, Head, HeadLevel, TaskSpec
 from dla_toolkit.packing import make_packer
 from dla_toolkit.runtime.dla_module import BoundTensor
@@ -26,7 +26,7 @@ def without_tail(loadable: Loadable, task: TaskSpec) -> Loadable | None:
         return None
     made = {binding.name: binding for part in parts if isinstance(part, DlaPart) for binding in part.outputs}
     wanted = [made.get(name) for name in (*task.dla_head.tensors, *task.outputs[1:])]
-    bindings = [binding for binding in wanted if binding and _is_nchw(binding)]
+    bindings = [binding for binding in wanted if binding and binding.is_nchw]
     if len(bindings) < len(wanted):
         return None
     outputs = tuple(Tensor(name=each.name, shape=each.shape, dtype=each.dtype) for each in bindings)
@@ -41,10 +41,6 @@ def is_packed_at_end(loadable: Loadable) -> bool:
     assert loadable.manifest is not None
     last, outputs = loadable.manifest.parts[-1], loadable.manifest.interface.outputs
     return isinstance(last, DlaPart) and {each.name for each in last.outputs} >= {each.name for each in outputs}
-
-
-def _is_nchw(binding: Binding) -> bool:
-    return binding.shape == binding.nchw and binding.axes == NCHW_AXES
 
 
 class PassingCells(NamedTuple):

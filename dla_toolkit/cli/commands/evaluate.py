@@ -10,6 +10,7 @@ from dla_toolkit.cli.command import Command, print_next
 from dla_toolkit.cli.options import (
     core_option,
     device_options,
+    iou_option,
     names_option,
     preprocess_options,
     remote_option,
@@ -32,7 +33,7 @@ _WIDTH = 100
 @names_option
 @task_option
 @click.option("--confidence", type=float, default=0.25, help="A detector's working threshold. [default: 0.25]")
-@click.option("--iou", type=float, default=0.7, help="NMS removes boxes that overlap by more. [default: 0.7]")
+@iou_option
 @click.option("--max-drop", type=float, metavar="POINTS", help="Exit with 1 unless the loss is surely within this.")
 @click.option("--html", metavar="FILE", help="Write one page of the pictures that changed most.")
 @remote_option

@@ -7,7 +7,7 @@ import click
 
 from dla_toolkit._util.text import device_text, plural
 from dla_toolkit.cli.command import Command, print_next
-from dla_toolkit.cli.options import device_options, names_option, task_option
+from dla_toolkit.cli.options import device_options, iou_option, names_option, task_option
 from dla_toolkit.cli.output import output_options, print_result
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _CLASSES_SHOWN = 8
     "-o", "--output", default="predictions", metavar="DIR", help="Where the results go. [default: predictions]"
 )
 @click.option("--confidence", type=float, default=0.25, help="A detection must score above this. [default: 0.25]")
-@click.option("--iou", type=float, default=0.7, help="NMS removes boxes that overlap by more. [default: 0.7]")
+@iou_option
 @click.option("--max-detections", type=int, default=300, metavar="N", help="For each picture. [default: 300]")
 @task_option
 @names_option

@@ -49,7 +49,7 @@ def refuse_baked_sizes(model: ir.Model, shapes: Shapes) -> None:
         if old is None or new is None or node.domain or not node.inputs:
             continue
         found = [static_shape(value) for each in (old, new) for value in (each.inputs[0], each.outputs[0])]
-        has_fixed_parameters = all(value is None or is_constant(value) for value in node.inputs[1:])
+        has_fixed_parameters = query.has_constant_parameters(node)
         if None not in found and found[0] != found[2] and (fault := _fault(old, new, has_fixed_parameters)):
             raise InputError(
                 f"Node {name_of(node)!r} ({node.op_type}) was exported for an input of "

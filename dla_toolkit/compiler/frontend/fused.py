@@ -9,7 +9,6 @@ from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.query import attributes, operand, optional_input
 
 _DOMAIN = "com.microsoft"
-_CLIP_TAKES_INPUTS = 11
 _PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Clip": ("min", "max")}
 """What a FusedConv's `activation_params` are, in their order."""
 
@@ -62,8 +61,8 @@ def _layer_and_activation(editor: Editor, node: ir.Node) -> ir.Value:
     if not (activation := stated.pop("", None)):
         return y
     stated.update(zip(_PARAMETERS.get(activation, ()), stated.pop("params", ()), strict=False))
-    if activation == "Clip" and editor.graph.opset_imports[""] >= _CLIP_TAKES_INPUTS:
-        return editor.add("Clip", y, stated["min"], stated["max"])
+    if activation == "Clip":
+        return editor.add_clip(y, stated["min"], stated["max"])
     return editor.add(activation, y, **stated)
 
 

@@ -12,7 +12,7 @@ from dla_toolkit._util.text import names_text, shape_text
 from dla_toolkit.compiler.frontend.reading import set_constant
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.ops import NCHW_ONLY
-from dla_toolkit.compiler.ir.query import attribute, constant, name_of, optional_input
+from dla_toolkit.compiler.ir.query import attribute, constant, name_of, optional_input, values_by_name
 from dla_toolkit.errors import InputError
 
 MAX_INPUT_ELEMENTS = 1 << 40
@@ -123,7 +123,7 @@ def _completed(value: ir.Value, symbols: Mapping[object, int], notices: list[str
 
 
 def find_tensors(graph: ir.Graph, names: Iterable[str]) -> list[ir.Value]:
-    values = {name_of(value): value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
+    values = values_by_name(graph)
     values.pop("", None)
     names = list(names)
     for name in names:

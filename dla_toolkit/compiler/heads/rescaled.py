@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
-from dla_toolkit.compiler.ir.query import activations, constant, dims, made_by, name_of, static_shape
+from dla_toolkit.compiler.ir.query import activations, constant, dims, made_by, name_of, static_shape, values_by_name
 from dla_toolkit.compiler.plan import HostGraph, Plan
 from dla_toolkit.loadable.task import ChannelRun, Head
 
@@ -21,7 +21,7 @@ def with_final_head(plan: Plan) -> Plan:
 
 
 def _followed(head: Head, graph: ir.Graph) -> Head | None:
-    values = {name_of(value): value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
+    values = values_by_name(graph)
     runs = {run: _at_input(run, values.get(run.tensor)) for level in head.levels for run in level.runs}
     if not all(runs.values()):
         return None

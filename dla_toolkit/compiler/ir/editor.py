@@ -19,6 +19,7 @@ Operand = ir.Value | Array | Sequence[int] | float | None
 USERS_NAMES = "dla_toolkit.users_names"
 """In a graph's `meta`: the tensors of the whole model. A part must not give their names to tensors of its own."""
 _SHAPE_DATA_ITEMS = 64
+_CLIP_TAKES_INPUTS = 11
 _OPERANDS = {"Relu": 1, "Sigmoid": 1, "HardSwish": 1, "Add": 2, "Mul": 2}
 
 
@@ -77,6 +78,12 @@ class Editor:
     def add(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         """Add a node with one output, and return that."""
         return self.add_node(op_type, inputs, attributes).outputs[0]
+
+    def add_clip(self, x: ir.Value, low: float | None, high: float | None) -> ir.Value:
+        """Add a Clip in the form of the graph's opset, which in the user's own model may be an old one."""
+        if self.graph.opset_imports.get("", OPSET) >= _CLIP_TAKES_INPUTS:
+            return self.add("Clip", x, low, high)
+        return self.add("Clip", x, **{name: end for name, end in (("min", low), ("max", high)) if end is not None})
 
     def add_node(
         self,

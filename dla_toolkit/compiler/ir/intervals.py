@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir import ops
-from dla_toolkit.compiler.ir.query import attribute, constant, is_constant, optional_input, scale_and_shift
+from dla_toolkit.compiler.ir.query import attribute, constant, has_constant_parameters, optional_input, scale_and_shift
 from dla_toolkit.types import Array
 
 
@@ -139,7 +139,7 @@ def _rising(function: Callable[[Array], Array]) -> Callable[[Interval], Interval
 
 def _trained(node: ir.Node, x: Interval) -> Interval:
     """Each result is a bias, plus some positive and some negative weights times numbers of `x`."""
-    if x == UNBOUNDED or not all(value is None or is_constant(value) for value in node.inputs[1:]):
+    if x == UNBOUNDED or not has_constant_parameters(node):
         return UNBOUNDED
     weights, bias = np.asarray(constant(node.inputs[1])), constant(optional_input(node, 2))
     if node.op_type == "BatchNormalization":

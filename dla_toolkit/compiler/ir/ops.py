@@ -33,6 +33,10 @@ POINTWISE = (
     *("Sin", "Cos"),
 )
 """The same function of each number, wherever it lies."""
+SMOOTH = ("Erf", "Exp", "Softplus", "Softsign", "Elu", "Celu", "Selu", "Mish")
+"""Further pointwise functions, which DLA has no layer for."""
+BY_AXIS = ("Concat", "Split", "Softmax", "Gather")
+"""They work along the one axis that their `axis` attribute names."""
 DLA_ARITHMETIC = ("Add", "Sum", "Sub", "Mul", "Max", "Min", "Div", "Pow")
 """The arithmetic that DLA's elementwise layer does."""
 ARITHMETIC = (*DLA_ARITHMETIC, "Mean")

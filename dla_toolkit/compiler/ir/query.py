@@ -88,6 +88,16 @@ def activations(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None and value.const_value is None]
 
 
+def has_constant_parameters(node: ir.Node) -> bool:
+    """Whether every input but the first is constant or absent."""
+    return all(value is None or is_constant(value) for value in node.inputs[1:])
+
+
+def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    """The graph's inputs and its nodes' results."""
+    return {name_of(value): value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
+
+
 def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and the outer values that its subgraphs use."""
     values = [value for value in node.inputs if value is not None]

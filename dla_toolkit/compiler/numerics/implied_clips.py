@@ -24,7 +24,6 @@ _FREE_TOPS = Interval(1.0, 127.0)  # A Clip from 0 to such a top is one activati
 _WIDEST_TIE = 2.0
 _ROUNDING_LAYERS = (*ops.TRAINED, *ops.ELEMENTWISE, *ops.POOLS, "Concat")
 _SELF_GATED_FLOORS = {"Sigmoid": -0.2785, "HardSwish": -0.375}
-_CLIP_TAKES_INPUTS = 11
 
 
 class _Range(NamedTuple):
@@ -81,7 +80,7 @@ class ImpliedClips:
             return source
         is_private = query.sole_consumer(source) is mark
         relu = query.made_by(source, "Relu") if is_private and bounds.low == 0 else None
-        clipped = _add_clip(editor, query.operand(relu) if relu else source, bounds, self._model.opset_imports[""])
+        clipped = _add_clip(editor, query.operand(relu) if relu else source, bounds)
         clipped.type, clipped.shape = marked.type, marked.shape
         editor.replace(marked, clipped)
         if is_private and source.producer() and not clipped.is_graph_output():
@@ -151,14 +150,10 @@ def with_saturation(plan: Plan, scales: Mapping[str, float]) -> Plan:
     return dataclasses.replace(plan, parts=[clipped(p) if isinstance(p, DlaGraph) else p for p in plan.parts])
 
 
-def _add_clip(editor: Editor, value: ir.Value, bounds: Interval, opset: int = query.OPSET) -> ir.Value:
-    if (
-        bounds.low < bounds.high == 0
-    ):  # The negations fold into convolutions, and the tensor between them keeps its name and scale.
-        return editor.add("Neg", _add_clip(editor, editor.add("Neg", value), Interval(0.0, -bounds.low), opset))
+def _add_clip(editor: Editor, value: ir.Value, bounds: Interval) -> ir.Value:
+    if bounds.low < bounds.high == 0:
+        # The negations fold into convolutions, and the tensor between them keeps its name and scale.
+        return editor.add("Neg", _add_clip(editor, editor.add("Neg", value), Interval(0.0, -bounds.low)))
     if bounds == Interval(0.0):
         return editor.add("Relu", value)
-    if opset >= _CLIP_TAKES_INPUTS:
-        return editor.add("Clip", value, *(float(end) if math.isfinite(end) else None for end in bounds))
-    ends = zip(("min", "max"), bounds, strict=True)
-    return editor.add("Clip", value, **{name: float(end) for name, end in ends if math.isfinite(end)})
+    return editor.add_clip(value, *(float(end) if math.isfinite(end) else None for end in bounds))

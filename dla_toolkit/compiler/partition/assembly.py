@@ -60,7 +60,7 @@ def _match_boundaries(plan: Plan, hosts: list[HostGraph]) -> None:
     uses = collections.Counter(b.name for graph in plan.dla_graphs for b in graph.inputs + graph.outputs)
 
     def match(editor: Editor, binding: Binding, value: ir.Value) -> Binding:
-        name, is_same = binding.name, binding.shape == binding.nchw and binding.axes == NCHW_AXES
+        name, is_same = binding.name, binding.is_nchw
         if is_same or name in outer or uses[name] > 1:
             return binding
         editor.rename(value, f"{name}/nchw")

@@ -23,8 +23,8 @@ from dla_toolkit.types import Array
 
 _LARGEST = limits.FP16_RANGE.high
 _LARGEST_EXACT = 2048
-_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
-_LEAST_GUARD = {"fp16": _SMALLEST_NORMAL, "int8": 1.0}  # An INT8 step depends on the data, and is often over 0.1.
+# An INT8 step depends on the data, and is often over 0.1.
+_LEAST_GUARD = {"fp16": limits.FP16_SMALLEST_NORMAL, "int8": 1.0}
 
 _COPIES = (*ops.PERMUTATIONS, *ops.SLICES, "Cast", "Expand", "Tile", "Gather")
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare")
@@ -353,7 +353,7 @@ def _likely_range(node: ir.Node, peak: float) -> Interval:
     """An estimate, for random signs: bounds on a stack of convolutions are too loose to act on."""
     if node.op_type not in ops.TRAINED:
         return result_interval(node, lambda value: Interval(-peak, peak))
-    if not all(value is None or query.is_constant(value) for value in node.inputs[1:]):
+    if not query.has_constant_parameters(node):
         return UNBOUNDED
     if node.op_type == "BatchNormalization":
         gain = float(np.abs(query.scale_and_shift(node)[0]).max())

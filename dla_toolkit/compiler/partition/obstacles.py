@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.ir import ops, query
-from dla_toolkit.compiler.partition.partitioner import CandidateSubgraph, Nodes, Partitioning
-from dla_toolkit.compiler.partition.subgraphs import boundary_of
+from dla_toolkit.compiler.partition.partitioner import CandidateSubgraph, Partitioning
+from dla_toolkit.compiler.partition.subgraphs import Nodes, boundary_of
 from dla_toolkit.compiler.rules import Finding, limits
 from dla_toolkit.loadable.layout import Precision
 

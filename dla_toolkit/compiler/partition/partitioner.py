@@ -31,7 +31,7 @@ from dla_toolkit.compiler.ir.query import (
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.partition.bindings import Boundary
 from dla_toolkit.compiler.partition.fp16_range import HostLayers, beyond_fp16
-from dla_toolkit.compiler.partition.subgraphs import Partition, assign, components_of, cut, tail, with_last
+from dla_toolkit.compiler.partition.subgraphs import Nodes, Partition, assign, components_of, cut, tail, with_last
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.precision_policy import matches
 from dla_toolkit.compiler.rewrites.dla import Rewritten, rewrite_for_dla
@@ -43,7 +43,6 @@ from dla_toolkit.compiler.rules.whole import judge_whole
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.calibration_cache import read_cache
 
-Nodes = tuple[ir.Node, ...]
 _FEATURE = 8.0
 """A guess at how large a feature map or a logit gets. Only ratios matter."""
 _UNLIKE_RATIO = 8.0

@@ -24,7 +24,7 @@ _LEAST_SHARE = 0.01
 """Of the multiply-accumulates, for a further loadable of a model that is too small to be judged by time."""
 
 _Levels = dict[ir.Node, int]
-_Nodes = tuple[ir.Node, ...]
+Nodes = tuple[ir.Node, ...]
 
 
 class Partition(NamedTuple):
@@ -165,7 +165,7 @@ class _Crossings:
             return set()
         heaviest = max(components, key=lambda component: (total_macs(component), len(component)))
 
-        def nodes_of(groups: Iterable[_Nodes]) -> set[ir.Node]:
+        def nodes_of(groups: Iterable[Nodes]) -> set[ir.Node]:
             return {node for group in groups if heaviest[0] not in group for node in group}
 
         if self._gain(heaviest) > cost.CROSSING_MS:
@@ -181,13 +181,13 @@ class _Crossings:
         ranked = sorted(partitions, key=lambda each: (heaviest[0] in each, cost.host(each)), reverse=True)
         return moved or nodes_of(ranked[limits.LOADABLES.high :])
 
-    def _is_light(self, nodes: _Nodes) -> bool:
+    def _is_light(self, nodes: Nodes) -> bool:
         return cost.host(node for node in nodes if node.op_type in PRODUCTS) < self._packing(nodes)
 
-    def _packing(self, nodes: _Nodes) -> float:
+    def _packing(self, nodes: Nodes) -> float:
         return cost.packing(itertools.chain(*boundary_of(nodes)), self._policy.default)
 
-    def _gain_of(self, nodes: _Nodes) -> float:
+    def _gain_of(self, nodes: Nodes) -> float:
         return cost.offload_gain(nodes, self._packing(nodes), self._policy)
 
     def _slow_edges(self, levels: _Levels) -> set[ir.Node]:

@@ -47,7 +47,7 @@ _BIT_DB = 6.0
 
 def _require_maps(plan: Plan) -> None:
     """Only `no_check` lets other tensors this far."""
-    for value in (value for part in plan.dla_graphs for node in part.model.graph for value in node.outputs):
+    for value in (value for node in plan.dla_nodes for value in node.outputs):
         if len(static_shape(value) or ()) != 4:
             raise DoesNotFitError(
                 f"Tensor {name_of(value)!r} does not have four fixed dimensions, which INT8 calibration needs even "

@@ -27,7 +27,7 @@ _UNITS = {
 def fp16_layer_names(candidate: QuantizedCandidate) -> list[str]:
     """The user's nodes that stay in FP16, but for those that only restructuring put there."""
     chosen = {name for recipe in candidate.recipes for name in recipe.fp16_layers}
-    layers = (node for part in candidate.rescaled.dla_graphs for node in part.model.graph)
+    layers = candidate.rescaled.dla_nodes
     return list(dict.fromkeys(origins(node)[0] for node in layers if name_of(node) in chosen))
 
 

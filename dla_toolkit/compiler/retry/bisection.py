@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.query import activations, connected_components
-from dla_toolkit.compiler.partition.partitioner import Nodes
+from dla_toolkit.compiler.partition.subgraphs import Nodes
 
 _MOST_TRIMMED = 12
 

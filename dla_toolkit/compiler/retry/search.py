@@ -16,7 +16,7 @@ from dla_toolkit.compiler.backends.tensorrt import BuilderError
 from dla_toolkit.compiler.ir import query
 from dla_toolkit.compiler.ir.query import name_of
 from dla_toolkit.compiler.options import ModelOptions
-from dla_toolkit.compiler.partition.partitioner import Nodes
+from dla_toolkit.compiler.partition.subgraphs import Nodes
 from dla_toolkit.compiler.retry.bisection import smallest_failing
 from dla_toolkit.compiler.retry.forms import (
     BLOCKED_IO,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir import query
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.query import Window, constant, dims, is_constant, optional_input
@@ -35,7 +36,7 @@ class AxisWindow(NamedTuple):
 
     def in_blocks(self, block: int, length: int) -> tuple["AxisWindow", "AxisWindow"]:
         """The same reach in two steps: whole blocks, then a window over those. `block` divides the stride."""
-        kernel, stride, before = -(-self.kernel // block), self.stride // block, self.before // block
+        kernel, stride, before = ceil_div(self.kernel, block), self.stride // block, self.before // block
         needed = (self.outputs(length) - 1) * stride + kernel - before
         first = AxisWindow(block, block, before=self.before % block)
         if first.outputs(length) < needed:
@@ -72,8 +73,8 @@ def is_image(value: ir.Value | None) -> bool:
 
 
 def has_fixed_parameters(node: ir.Node) -> bool:
-    """Every input but the first is constant or absent."""
-    return not is_constant(node.inputs[0]) and all(value is None or is_constant(value) for value in node.inputs[1:])
+    """Whether the first input is computed, and every other is constant or absent."""
+    return not is_constant(node.inputs[0]) and query.has_constant_parameters(node)
 
 
 def is_fixed_2d(node: ir.Node) -> bool:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit._util.options import option
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.execute.session import OrtSession
@@ -173,19 +174,15 @@ def _in_float32(model: ir.Model, options: ModelOptions) -> ir.Model:
     return model
 
 
-def _tensors_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
-    return {query.name_of(value): value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
-
-
 def _has_places(graph: ir.Graph, approximations: Sequence[Approximation]) -> bool:
     """Loading may have taken an activation out of a branch or a fused operator, or named its result after a copy."""
-    values = _tensors_by_name(graph)
+    values = query.values_by_name(graph)
     makers = {name: query.name_of(node) for name, value in values.items() if (node := value.producer())}
     return all(each.source in values and makers.get(each.result) == each.nodes[0] for each in approximations)
 
 
 def _approximate(model: ir.Model, approximations: Sequence[Approximation]) -> None:
-    values, editor = _tensors_by_name(model.graph), Editor(model)
+    values, editor = query.values_by_name(model.graph), Editor(model)
     for each in reversed(approximations):
         old = values[each.result]
         editor.place = old.producer()
@@ -200,14 +197,14 @@ class _EquivalenceCheck:
     def __init__(self, source: ModelSource, options: ModelOptions, plan: Plan, tensors: OriginalTensors) -> None:
         self._source, self._options, self._plan, self._tensors = source, options, plan, tensors
         self._boundaries = {query.name_of(value) for part in plan.parts for value in part.model.graph.outputs}
-        inner = {query.name_of(value) for part in plan.parts for node in part.model.graph for value in node.outputs}
+        inner = {query.name_of(value) for node in plan.nodes for value in node.outputs}
         self._alias = {name: name if name in inner else plan.aliases.get(name, "") for name in tensors.sizes}
         self._shared = [name for name, kept in self._alias.items() if kept in inner]
 
     def some_probes(self) -> list[str]:
         """The parts' outputs, what a jump depends on, and a spread of small tensors inside."""
         small = [name for name in self._shared if 0 < self._tensors.sizes[name] <= _PROBE_VALUES]
-        spread = {*small[:: -(-len(small) // _PROBES) or 1], *self._tensors.before_jumps}
+        spread = {*small[:: ceil_div(len(small), _PROBES) or 1], *self._tensors.before_jumps}
         return [name for name in self._shared if name in spread or self._alias[name] in self._boundaries]
 
     def all_probes(self) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.data.frame import Frame
 from dla_toolkit.data.resizing import Fitting, ResizeSpec, source_planes
 from dla_toolkit.errors import InputError
@@ -72,12 +73,13 @@ class GpuResizer:
         row_pixels = layout.row_stride // (layout.lanes * ELEMENT_BYTES[layout.precision])
         # A thread's rows share its work along x. These counts were the fastest on an H200.
         rows = 1 if spec.antialias else 4 if batch * height * width >= _MANY_PIXELS else 2
-        blocks = -(-math.ceil(height / rows) * row_pixels // THREADS)
+        planes = ceil_div(channels, layout.lanes)
+        blocks = ceil_div(math.ceil(height / rows) * row_pixels, THREADS)
         alignment = math.gcd(WIDEST_ACCESS, layout.row_stride, layout.plane_stride, layout.batch_stride)
         offsets = [c * forms[source.plane].channel_stride for source in spec.sources for c in source.channels]
         lines = [
             self._values,
-            constants("int", C=channels, H=height, W=width, Lanes=layout.lanes, Planes=-(-channels // layout.lanes)),
+            constants("int", C=channels, H=height, W=width, Lanes=layout.lanes, Planes=planes),
             constants("int", RowPixels=row_pixels, Rows=rows, BlocksPerImage=blocks),
             constants("int", Sources=len(sources), BufferAlignment=alignment),
             constants("bool", Antialias=spec.antialias, Mixed=bool(spec.mixes)),

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.ir import query
 from dla_toolkit.compiler.numerics.int8_model import needs_scale, stored_as_int8, tied_groups
@@ -154,7 +155,7 @@ def _probes(plan: Plan, scales: Mapping[str, float]) -> Iterator[list[Feeds]]:
     ranges = {tensor.name: MAX_CODE * scales[tensor.name] for tensor in reals if tensor.name in scales}
     if pixels := PixelRangeCheck.of(interface):
         ranges.setdefault(interface.inputs[0].name, pixels.peak)
-    draws = min(_MOST_DRAWS, -(-_VALUES_PER_NOISE // sum(array.size for array in others.values())))
+    draws = min(_MOST_DRAWS, ceil_div(_VALUES_PER_NOISE, sum(array.size for array in others.values())))
     is_photograph = len(interface.inputs) == 1 and (pixels is not None or _takes_colours(plan))
     for gain in _QUIETER[: 1 if is_photograph else None]:
         for guess in _USUAL_INPUT_RANGES[: 1 if len(ranges) == len(reals) else None]:

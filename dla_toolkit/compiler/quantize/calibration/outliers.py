@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit._util.text import names_text
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import Interface, Tensor
@@ -70,7 +71,7 @@ class _InputPeaks:
         level.names += [name][: _NAMES_KEPT - len(level.names)]
         level.has_negatives |= least < 0
         if level.is_blank:
-            some = entry.ravel()[:: -(-entry.size // _VALUES_LOOKED_AT)]
+            some = entry.ravel()[:: ceil_div(entry.size, _VALUES_LOOKED_AT)]
             level.is_blank = len(np.unique(some)) <= _VALUES_OF_A_BLANK
         return number
 

@@ -24,7 +24,10 @@ def output_rescalings(
     sensitivity: Mapping[str, Array],
     noise: Mapping[str, float],
 ) -> Iterator[tuple[str, OutputRescaling]]:
-    """Those that pay. `outputs` tells which channels Sigmoids read, and `noise` is each tensor's without rescaling."""
+    """The rescalings of outputs that are worth their cost.
+
+    `outputs` tells which channels Sigmoids read, and `noise` is each tensor's without rescaling.
+    """
     for name, is_logit in outputs.items():
         if name not in noise:
             continue

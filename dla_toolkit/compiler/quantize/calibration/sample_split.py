@@ -12,7 +12,10 @@ _ENOUGH_FITTED = 48
 
 
 class SampleSplit(NamedTuple):
-    """With very few samples none is held out, and the fitted ones stand in."""
+    """Which calibration samples are fitted, and which are held out.
+
+    With very few samples none is held out, and the fitted ones stand in.
+    """
 
     fitted: list[Feeds]
     held_out: list[Feeds]

@@ -28,7 +28,7 @@ _CLIPPED_SHARE = 0.25  # Of a channel's peak in one sample. Lower values are man
 
 @dataclass
 class Sensitivity:
-    """That of one DLA part, by tensor name. The losses are means over the samples."""
+    """How much one DLA part's rounding errors matter, by tensor name. The losses are means over the samples."""
 
     noise: dict[str, Array] = field(default_factory=dict)
     """For each channel, the loss from noise of unit power. Zeros do not count: they are stored exactly."""
@@ -40,7 +40,7 @@ class Sensitivity:
 
 def sensitivities(plan: Plan, objective: Objective, samples: Sequence[Feeds]) -> list[Sensitivity]:
     """One for each DLA part. Where only a few cells are read, each sample tells little, so all are used."""
-    nodes = [node for part in plan.parts for node in part.model.graph if node in objective.differentiated]
+    nodes = [node for node in plan.nodes if node in objective.differentiated]
     values = (value for node in nodes for value in (*query.activations(node), *node.outputs))
     runner = PlanRunner(plan, [*objective.names, *map(query.name_of, values)])  # Not all have a gradient behind them.
     backward = _BackwardPass(plan, nodes)

@@ -75,11 +75,14 @@ def absorbs_factors(node: ir.Node) -> bool:
     if node.op_type not in (*CONVOLUTIONS, "BatchNormalization"):
         return False
     grouped_transpose = node.op_type == "ConvTranspose" and query.attribute(node, "group") > 1
-    return not grouped_transpose and all(value is None or query.is_constant(value) for value in node.inputs[1:])
+    return not grouped_transpose and query.has_constant_parameters(node)
 
 
 def rescale(editor: Editor, factors: Mapping[ir.Value, Array]) -> None:
-    """`factors` has one for each channel, or one for all. The caller has made them consistent for the other layers."""
+    """Multiplies tensors by these factors, through the constants of the layers around them.
+
+    `factors` has one for each channel, or one for all. The caller has made them consistent for the other layers.
+    """
     for node in editor.graph:
         ends = query.operand(node), node.outputs[0]
         if not absorbs_factors(node) or not any(value in factors for value in ends):

@@ -55,7 +55,7 @@ def restructured(part: DlaGraph, layers: Collection[str], *, fp16_gates: bool = 
 
 
 def gate_scales(part: DlaGraph, layers: Collection[str]) -> dict[str, float]:
-    """Of the tensors that the restructured `part` stores around its named Sigmoids, which need no data."""
+    """The scales of the tensors that the restructured `part` stores around its named Sigmoids, which need no data."""
     gates = [node for node in part.model.graph if name_of(node) in layers and node.op_type == "Sigmoid"]
     ranges = ((value, reach) for node in gates for value, reach in ((operand(node), _GATE_REACH), (node.outputs[0], 1)))
     return {name_of(value): reach / MAX_CODE for value, reach in ranges}

@@ -145,7 +145,7 @@ class Fp16Constraints:
         return self.options.io_format("input") is None or value.name not in first
 
     def _check_patterns(self) -> None:
-        on_dla = [node for part in self.plan.dla_graphs for node in part.model.graph]
+        on_dla = self.plan.dla_nodes
         for pattern, precision in self.options.layer_precision.items():
             if precision != "fp32" and not any(matches(node, pattern) for node in on_dla):
                 examples = names_text(dict.fromkeys(origins(node)[0] for node in on_dla), 3)

@@ -38,7 +38,10 @@ class Weighting(Protocol):
 def weighting_for(
     task: TaskSpec | None, seen: Sequence[Mapping[str, Array]], probabilities: Collection[str]
 ) -> Weighting:
-    """`seen` has a few samples' real results. The graph shows that those in `probabilities` hold some."""
+    """The weighting of errors that suits the task.
+
+    `seen` has a few samples' real results. The graph shows that those in `probabilities` hold some.
+    """
     if task and task.is_detector and not task.selects and task.outputs[0] in seen[0]:
         return _Detector(task)
     return _UnknownHead(seen, probabilities)

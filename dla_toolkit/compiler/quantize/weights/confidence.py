@@ -97,7 +97,7 @@ class FiringCells:
 
 def _heads(plan: Plan, host_logits: Mapping[str, Array]) -> Iterator[tuple[ir.Node, ir.Value, Array]]:
     """The convolutions with channels that only Sigmoids read, and no convolution after those."""
-    for node in (node for part in plan.dla_graphs for node in part.model.graph):
+    for node in plan.dla_nodes:
         value = node.outputs[0]
         if made_by(value, "Conv") and (sigmoid := sole_consumer(value, "Sigmoid")) and _is_last(sigmoid):
             yield node, value, np.ones(dims(value)[1], bool)

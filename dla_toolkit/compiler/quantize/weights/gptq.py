@@ -8,6 +8,7 @@ Pre-trained Transformers". Ours adds E, and keeps zeros and each channel's large
 
 import numpy as np
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.numerics.qdq_insert import Weights, weight_scales
 from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.types import Array
@@ -21,7 +22,9 @@ _DAMPING_FOR_FEW_POSITIONS, _DAMPING_FOR_A_FIT = 0.1, 1.0
 def gptq_weights(
     weights: Array, patches: Array, residual: Array, input_scale: float, positions: float = 0, *, is_fit: bool = False
 ) -> Weights:
-    """`patches` is groups x inputs x positions, and `residual` groups x outputs x positions, less their means.
+    """A convolution's weights, rounded by GPTQ.
+
+    `patches` is groups x inputs x positions, and `residual` groups x outputs x positions, less their means.
 
     Where the columns are weighted, `positions` is how many even ones they are worth, and their weights add up to.
     """
@@ -36,7 +39,7 @@ def gptq_weights(
     )
     damping = damping + positions * input_scale**2 / 12  # The inputs' own rounding noise.
     codes, residual = np.empty_like(exact), residual / unit
-    ends = np.linspace(0, inputs, -(-inputs // _MOST_INPUTS_AT_ONCE) + 1).astype(int)
+    ends = np.linspace(0, inputs, ceil_div(inputs, _MOST_INPUTS_AT_ONCE) + 1).astype(int)
     for piece in map(slice, ends, ends[1:]):
         at = piece.start + np.argsort(powers[:, piece].sum(axis=0))  # Rounding goes from the last: the strongest.
         x = patches[:, at]

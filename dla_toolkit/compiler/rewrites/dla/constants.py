@@ -9,6 +9,7 @@ computed once and then enlarged like any other broadcast.
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir.query import activations, axis_of, constant, dims
 from dla_toolkit.compiler.rewrites.builders import SPATIAL_AXES, is_image
 from dla_toolkit.compiler.rewrites.dla.resize import expand
@@ -57,8 +58,8 @@ def _compact(numbers: Array, channels: int) -> Array:
 
 def _drawn(rewriter: Rewriter, one: ir.Value, numbers: Array) -> ir.Value:
     channels, height, width = numbers.shape
-    rows, columns = (-(-side // _LARGEST_TILE) for side in (height, width))
-    tile, count = [-(-height // rows), -(-width // columns)], rows * columns
+    rows, columns = (ceil_div(side, _LARGEST_TILE) for side in (height, width))
+    tile, count = [ceil_div(height, rows), ceil_div(width, columns)], rows * columns
     require(count * numbers.size <= _MOST_MACS, "its constant is too large to compute from weights")
     places = one if count == 1 else _drawn(rewriter, one, np.eye(count).reshape(count, rows, columns))
     padded = np.pad(numbers, [(0, 0), (0, rows * tile[0] - height), (0, columns * tile[1] - width)])

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir.query import attribute, constant, dims, operand, optional_input
 from dla_toolkit.compiler.rewrites.builders import (
     SPATIAL_AXES,
@@ -110,8 +111,8 @@ def _sum_of_taps(rewriter: Rewriter, node: ir.Node, axis: int, most_taps: int) -
 
 def even_parts(count: int, most: int, unit: int = 1) -> list[tuple[int, int]]:
     """As few ranges as can be, of about one size, that start on multiples of `unit`."""
-    units = -(-count // unit)
-    parts = -(-units // (most // unit))
+    units = ceil_div(count, unit)
+    parts = ceil_div(units, most // unit)
     require(parts <= _MOST_PARTS, f"it would take {parts} parts")
     return list(itertools.pairwise(min(count, unit * (units * part // parts)) for part in range(parts + 1)))
 
@@ -250,7 +251,7 @@ def shorten_transposed(rewriter: Rewriter, node: ir.Node) -> Replacement:
 def _by_phases(rewriter: Rewriter, node: ir.Node, axis: int, phases: int) -> ir.Value:
     weights, windows = np.moveaxis(parameter(node, 1), axis, -1), windows_of(node)
     inputs, outputs, across, kernel = weights.shape
-    short = AxisWindow(-(-kernel // phases), windows[axis - 2].stride // phases)
+    short = AxisWindow(ceil_div(kernel, phases), windows[axis - 2].stride // phases)
     taps = np.pad(weights, [(0, 0)] * 3 + [(0, -kernel % phases)]).reshape(inputs, outputs, across, -1, phases)
     taps = np.moveaxis(taps.transpose(0, 1, 4, 2, 3).reshape(inputs, outputs * phases, across, -1), -1, axis)
     y = rewriter.copy_of(node, operand(node), taps, None, **window_attributes(along(axis, short, windows)))

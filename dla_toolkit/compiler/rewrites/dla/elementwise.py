@@ -25,7 +25,6 @@ from dla_toolkit.types import Array
 _MOST_POWER = 4
 _SMALLEST_SAFE_PEAK = 2.0**-8
 """FP16's normal numbers end at 2**-14, so weights that peak above this lose next to nothing at the small end."""
-_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _GLANCE = 64
 """So many weights show of most layers that they are large enough."""
 _MOST_GAIN_RATIO = 2.0
@@ -161,8 +160,8 @@ def is_scale_shift(node: ir.Node) -> bool:
 
 def _private(value: ir.Value, *op_types: str) -> ir.Node | None:
     """The value's producer, if nothing else needs what it gives."""
-    node = query.made_by(value, *op_types)
-    return node if node is not None and query.sole_consumer(value) and is_scale_shift(node) else None
+    node = query.private_producer(value, *op_types)
+    return node if node is not None and is_scale_shift(node) else None
 
 
 def _peak(numbers: Array) -> float:
@@ -170,7 +169,7 @@ def _peak(numbers: Array) -> float:
 
 
 def _is_extreme(gain: Array) -> bool:
-    return limits.FP16_RANGE.high < _peak(gain) < np.inf or 0 < _peak(gain) < _SMALLEST_NORMAL
+    return limits.FP16_RANGE.high < _peak(gain) < np.inf or 0 < _peak(gain) < limits.FP16_SMALLEST_NORMAL
 
 
 def suits_fp16(before: Array, after: Array) -> bool:
@@ -236,7 +235,7 @@ def fold_into_previous_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
 def scale_before_clip(rewriter: Rewriter, node: ir.Node) -> Replacement:
     """Clip(x, 0, t) g = Clip(x g, 0, t g), alone or as a factor, which is how some exporters end a HardSwish."""
     x = query.operand(node)
-    product = query.made_by(x, "Mul") if query.sole_consumer(x) else None
+    product = query.private_producer(x, "Mul")
     factors = list(filter(None, product.inputs)) if product else [x]
     clip = next(filter(None, (_private(factor, "Clip") for factor in dict.fromkeys(factors))), None)
     if clip is None or not is_scale_shift(node) or not _private(query.operand(clip), "BatchNormalization", "Conv"):
@@ -289,7 +288,8 @@ def raise_subnormal_weights(rewriter: Rewriter, node: ir.Node) -> Replacement:
     if not is_fixed_2d(node) or rewriter.target.policy.of(node) != "fp16":
         return None
     weights = parameter(node, 1)
-    if _peak(weights.ravel()[:_GLANCE]) >= _SMALLEST_NORMAL or not 0 < _peak(weights) < _SMALLEST_NORMAL:
+    normal = limits.FP16_SMALLEST_NORMAL
+    if _peak(weights.ravel()[:_GLANCE]) >= normal or not 0 < _peak(weights) < normal:
         return None
     sums = np.abs(weights).sum(axis=(1 if node.op_type == "Conv" else 0, 2, 3), dtype=np.float64)
     gain, bias = 2.0 ** math.floor(-math.log2(sums.max())), bias_of(node)

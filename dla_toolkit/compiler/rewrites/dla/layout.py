@@ -107,7 +107,7 @@ def _on_nchw(rewriter: Rewriter, node: ir.Node, axis_map: AxisMap) -> Sequence[i
         if scales is None or not scales.size:
             return [rewriter.copy_of(node, x, None, None, shape)]
         return [rewriter.copy_of(node, x, None, np.array(spread(scales.tolist(), axis_map, 1.0)), None)]
-    axis = axis_map[query.axis_of(node)] if kind in ("Concat", "Softmax", "Split", "Gather") else None
+    axis = axis_map[query.axis_of(node)] if kind in ops.BY_AXIS else None
     return rewriter.copy_node(node, *inputs, axis=axis).outputs
 
 

@@ -26,7 +26,6 @@ from dla_toolkit.types import Array
 
 _REMEDY = "write it in FP16 with means, products and a broken line, which is right to 2 parts in a million"
 _LARGEST = float(limits.FP16_RANGE.high)
-_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _PEAK = 64.0
 """About the most that u can be, so that FP16 holds its square."""
 _MOST_GAIN = 16.0
@@ -125,7 +124,8 @@ def _coarse_scale(channels: int, pixels: int, epsilon: float) -> tuple[_BrokenLi
     low = (squares * (m**2 / pixels + epsilon)).min() / _ROUNDING_MARGIN
     high = (squares * (np.minimum(m**2 * channels, _LARGEST**2) + epsilon)).max() * _ROUNDING_MARGIN
     require(
-        low >= _SMALLEST_NORMAL, "its groups are too large, or its epsilon too small, for FP16 to hold the variance"
+        low >= limits.FP16_SMALLEST_NORMAL,
+        "its groups are too large, or its epsilon too small, for FP16 to hold the variance",
     )
     return line, float(low), float(high)
 

@@ -20,6 +20,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir.editor import Editor, permutation
 from dla_toolkit.compiler.ir.ops import ARITHMETIC, POINTWISE, REDUCTIONS, RESHAPES, SHUFFLES, WINDOW_POOLS
 from dla_toolkit.compiler.ir.query import attribute, axis_of, constant, dims, made_by, operand, optional_input
@@ -116,7 +117,7 @@ def _two_steps(window: AxisWindow, length: int, *, overlapping: bool) -> tuple[A
         return window.in_blocks(block, length)
     if overlapping and window.kernel not in limits.POOL_WINDOW:
         kernel = _PROVEN_CHAIN_WINDOW if window.stride == 1 else limits.POOL_WINDOW.high
-        before, after = (-(-pad * (kernel - 1) // (window.kernel - 1)) for pad in (window.before, window.after))
+        before, after = (ceil_div(pad * (kernel - 1), window.kernel - 1) for pad in (window.before, window.after))
         rest = AxisWindow(window.kernel - kernel + 1, window.stride, 1, window.before - before, window.after - after)
         return AxisWindow(kernel, before=before, after=after), rest
     if window.kernel in limits.POOL_WINDOW:
@@ -169,7 +170,7 @@ def reduced_axes(node: ir.Node) -> list[int]:
 
 
 def reduce_over(editor: Editor, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
-    """Keeps the rank."""
+    """A reduction over these axes that keeps the rank."""
     if not axes:
         return x
     return editor.add(op_type, x, axes) if op_type == "ReduceSum" else editor.add(op_type, x, axes=axes)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir.query import activations, attribute, constant, dims, operand, optional_input
 from dla_toolkit.compiler.rewrites import builders
 from dla_toolkit.compiler.rewrites.driver import Decline, Replacement, Rewriter, require, rewrite
@@ -110,7 +111,7 @@ def _steps(node: ir.Node, axis: int) -> _Steps | None:
         return _Steps(range(len(at)), linear=factor) if native else None
     if kept := builders.as_range(at):
         return _Steps(kept)
-    factor = builders.next_product(len(at), limits.RESIZE_NEAREST) if length == 1 else -(-len(at) // length)
+    factor = builders.next_product(len(at), limits.RESIZE_NEAREST) if length == 1 else ceil_div(len(at), length)
     for skipped in range(factor if builders.next_product(factor, limits.RESIZE_NEAREST) == factor else 0):
         if np.array_equal(at, (outputs + skipped) // factor):
             return _Steps(range(skipped, skipped + len(at)), repeats=factor)
@@ -194,7 +195,10 @@ def selection_matrix(indices: Array | range, length: int) -> Array:
 
 
 def multiply_axes(rewriter: Rewriter, node: ir.Node, x: ir.Value, matrices: list[Array]) -> ir.Value:
-    """`matrices` are for H and for W, each with a row for each position of the result."""
+    """x with its height and its width each multiplied by a matrix.
+
+    `matrices` are for H and for W, each with a row for each position of the result.
+    """
     require(rewriter.precedes_work(node), "no convolution follows it, so the host does it better")
     order = [0, 1, 2, 3]
     for axis, matrix in zip(builders.SPATIAL_AXES, matrices, strict=True):

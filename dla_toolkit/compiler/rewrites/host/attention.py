@@ -69,8 +69,8 @@ def tile_attention(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 def _private(value: ir.Value, *op_types: str) -> ir.Node | None:
     """The value's producer, if nothing else needs what it gives."""
-    node = query.made_by(value, *op_types)
-    return node if node and is_plain(node) and query.sole_consumer(value) else None
+    node = query.private_producer(value, *op_types)
+    return node if node and is_plain(node) else None
 
 
 def _scores(value: ir.Value) -> _Scores | None:

@@ -16,6 +16,7 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir.query import attribute, axis_of, dims, made_by, operand, size, sole_consumer
 from dla_toolkit.compiler.rewrites.builders import SPATIAL_AXES, is_fixed_2d
 from dla_toolkit.compiler.rewrites.dla.resize import interpolation_matrix, reach, resizes_image
@@ -114,7 +115,7 @@ def _best_classes(
     x = rewriter.add("Gather", rewriter.transpose(x, (2, 0, 1, 3)), classes, axis=2)
     numbers = rewriter.add("Reshape", rewriter.add("Cast", classes, to=ir.DataType.FLOAT), [-1, 1])
     panels = []
-    for panel in np.array_split(columns, -(-len(columns) // _TILE_COLUMNS)):
+    for panel in np.array_split(columns, ceil_div(len(columns), _TILE_COLUMNS)):
         start, stop = reach(panel)
         narrow = rewriter.add("Slice", x, [start], [stop], [3])
         wide = rewriter.add("Reshape", rewriter.add("MatMul", narrow, panel[:, start:stop].T * _GAIN), [height, -1])

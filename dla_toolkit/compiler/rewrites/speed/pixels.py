@@ -18,6 +18,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir.query import activations, dims, operand
 from dla_toolkit.compiler.rewrites.builders import AxisWindow, window_attributes, windows_of
 from dla_toolkit.compiler.rewrites.speed.layers import by_channel, is_by_position, joins_channels
@@ -114,7 +115,7 @@ def _convolution(tuner: Tuner, conv: ir.Node, x: ir.Value, reads: Block, gives: 
 
 def _axis(window: AxisWindow, reads: int, gives: int, lengths: tuple[int, int]) -> tuple[AxisWindow, Array]:
     """The window over blocks; and for each result in a block and each old tap, the pixel within that window."""
-    before, stride = -(-window.before // reads), window.stride * gives // reads
+    before, stride = ceil_div(window.before, reads), window.stride * gives // reads
     pixels = np.add.outer(np.arange(gives) * window.stride, np.arange(window.kernel) * window.dilation)
     pixels += before * reads - window.before
     kernel, (inputs, outputs) = int(pixels.max()) // reads + 1, lengths

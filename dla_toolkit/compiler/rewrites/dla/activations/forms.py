@@ -13,7 +13,6 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.editor import Editor
-from dla_toolkit.compiler.ir.query import OPSET
 from dla_toolkit.types import Array
 
 ROUNDING = {"fp16": 2.0**-11, "int8": 2.0**-5}
@@ -21,7 +20,6 @@ ROUNDING = {"fp16": 2.0**-11, "int8": 2.0**-5}
 
 _TANH_GELU = (2 * math.sqrt(2 / math.pi), 0.044715)
 _SATURATES = 10.0
-_CLIP_TAKES_INPUTS = 11
 _SOFTSIGN_GAINS = (0.960789, 0.353676, 0.119863, 0.0347967, 0.00764978, 0.000841603)
 _SOFTSIGN_STEEP_GAINS = (22.4742, 89.1631)
 _SOFTSIGN_WEIGHTS = (0.30629, 0.293716, 0.162221, 0.063719, 0.018911, 0.003644, 0.133544, 0.017955)
@@ -45,15 +43,9 @@ class Activation(NamedTuple):
 
 
 def scaled(editor: Editor, x: ir.Value, gain: float, shift: float = 0.0) -> ir.Value:
-    """At any rank. Later rewrites make one Scale layer of it, or fold it away."""
+    """`gain * x + shift`, at any rank. Later rewrites make one Scale layer of it, or fold it away."""
     x = x if gain == 1 else editor.add("Mul", x, float(gain))
     return editor.add("Add", x, float(shift)) if shift else x
-
-
-def _clip(editor: Editor, x: ir.Value, low: float, high: float) -> ir.Value:
-    """The equivalence check builds forms in the user's own model, at its opset."""
-    is_old = editor.graph.opset_imports.get("", OPSET) < _CLIP_TAKES_INPUTS
-    return editor.add("Clip", x, min=low, max=high) if is_old else editor.add("Clip", x, low, high)
 
 
 def _sigmoid(editor: Editor, x: ir.Value, gain: float = 1.0, shift: float = 0.0) -> ir.Value:
@@ -72,7 +64,7 @@ def _gelu_gate(editor: Editor, z: ir.Value) -> ir.Value:
 def _tanh_gelu_gate(editor: Editor, x: ir.Value) -> ir.Value:
     """1 + tanh(u) = 2 Sigmoid(2 u). The Clip keeps the cube within FP16's range."""
     gain, cubic = _TANH_GELU
-    near = _clip(editor, x, -_SATURATES, _SATURATES)
+    near = editor.add_clip(x, -_SATURATES, _SATURATES)
     return _sigmoid(editor, _odd_cubic(editor, near, gain, gain * cubic))
 
 
@@ -99,7 +91,7 @@ def _softplus(editor: Editor, x: ir.Value) -> ir.Value:
 
 def _negative_expm1(editor: Editor, x: ir.Value) -> ir.Value:
     """exp(-u) - 1 = -tanh(u / 2) (1 + exp(-u)), with u = Relu(-x). It is exactly 0 from 0 up."""
-    half = _clip(editor, scaled(editor, x, -0.527424), 0.0, _SATURATES)
+    half = editor.add_clip(scaled(editor, x, -0.527424), 0.0, _SATURATES)
     rest = scaled(editor, _sigmoid(editor, half, -1.112609 / 0.527424, -2.5), -11.721894, -1.0)
     return editor.add("Mul", editor.add("Tanh", half), rest)
 

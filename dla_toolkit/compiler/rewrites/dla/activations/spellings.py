@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from dla_toolkit.compiler.ir import query
+from dla_toolkit.compiler.ir import ops, query
 from dla_toolkit.compiler.rewrites.dla.activations import forms
 from dla_toolkit.compiler.rewrites.dla.activations.forms import Activation
 from dla_toolkit.types import Array
@@ -69,7 +69,7 @@ _WITH_NODE: dict[str, Callable[[ir.Node, Array], Array]] = {
     "Gelu": lambda node, x: (forms.TANH_GELU if query.attribute(node, "approximate") == "tanh" else forms.GELU).true(x),
     "Swish": lambda node, x: x * forms.sigmoid(query.attribute(node, "alpha", 1.0) * x),
 }
-_CURVED = {"Erf", "Exp", "Log", "Tanh", "Abs", "Softplus", "Softsign", "Elu", "Celu", "Selu", "Gelu", "Mish", "Swish"}
+_CURVED = {*ops.SMOOTH, "Log", "Tanh", "Abs", "Gelu", "Swish"}
 """Every spelling holds one of these, or the Sigmoid of a product."""
 _AFFINE = ("Add", "Sub", "Mul", "Div", "Neg")
 
@@ -98,7 +98,7 @@ class Spelling(NamedTuple):
 
 
 def find_activations(graph: ir.Graph) -> list[Spelling]:
-    """In running order. Where one holds another, as GELU holds Erf, only the larger counts."""
+    """The graph's activations, in running order. Where one holds another, as GELU holds Erf, only the larger counts."""
     if not any(map(_is_curved, graph)):
         return []
     dominators, curved = _dominators(graph), dict[ir.Node, None]()

@@ -29,9 +29,8 @@ _MOST_SAMPLES = 256
 """More are no pictures, and the time that DLA takes to start each would outweigh its work."""
 _PILLARS = "dla_toolkit.pillars"
 _ROWS_FIRST = (0, 2, 1, 3)
-_BY_AXIS = ("Concat", "Split", "Softmax", "Gather")
 _LAYERS = (
-    *(*ops.CONVOLUTIONS, *ops.WINDOW_POOLS, *ops.POINTWISE, *ops.DLA_ARITHMETIC, *_BY_AXIS),
+    *(*ops.CONVOLUTIONS, *ops.WINDOW_POOLS, *ops.POINTWISE, *ops.DLA_ARITHMETIC, *ops.BY_AXIS),
     *("BatchNormalization", "LRN", "Slice", "Resize", "Pad"),
 )
 
@@ -118,7 +117,7 @@ def _is_alike_along(node: ir.Node, *axes: int) -> bool:
         return False
     if node.op_type not in (*ops.DLA_ARITHMETIC, "Concat") and len(activations(node)) > 1:
         return False
-    if node.op_type in _BY_AXIS:
+    if node.op_type in ops.BY_AXIS:
         return axis_of(node) not in axes
     if node.op_type in ops.WINDOWED:
         return all(windows_of(node)[axis - 2] == AxisWindow() for axis in axes if axis)

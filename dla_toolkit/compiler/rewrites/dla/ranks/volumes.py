@@ -37,9 +37,9 @@ _TO_NDHWC = (0, 2, 3, 4, 1)
 _MOST_FRAMES = 128
 _IS_STACK = "dla_toolkit.is_stack"
 _REMEDY = "compute it frame by frame, in two dimensions"
-_ANCHORS = (*ops.CONVOLUTIONS, *ops.WINDOW_POOLS, *ops.GLOBAL_POOLS, "BatchNormalization")
+_ANCHORS = (*ops.CONVOLUTIONS, *ops.POOLS, "BatchNormalization")
 """They say which axis is the depth. Other tensors of rank 5, as in a detector's head, are no volumes."""
-_ALIKE = (*ops.POINTWISE, "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu", "Mish", "Exp")
+_ALIKE = (*ops.POINTWISE, *ops.SMOOTH)
 
 Frames = list[ir.Value]
 

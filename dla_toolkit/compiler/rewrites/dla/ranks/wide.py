@@ -12,6 +12,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir import ops, query
 from dla_toolkit.compiler.ir.query import activations, attribute, dims, made_by, operand
 from dla_toolkit.compiler.rewrites.builders import bias_of, is_fixed_2d, is_image, parameter
@@ -33,7 +34,7 @@ def _is_wide(value: ir.Value) -> bool:
 def _run(shape: Shape) -> int | None:
     """The fewest channels that must go into the rows together, if any number divides them and fits."""
     _, channels, height, _ = shape
-    runs = range(-(-channels // limits.DIMENSION.high), limits.DIMENSION.high // height + 1)
+    runs = range(ceil_div(channels, limits.DIMENSION.high), limits.DIMENSION.high // height + 1)
     return next((run for run in runs if channels % run == 0), None)
 
 
@@ -65,9 +66,9 @@ def _from_rows(rewriter: Rewriter, x: ir.Value, start: int, stop: int) -> ir.Val
         run = _run(dims(x)) or 0
         require(run, f"its {channels} channels have no factors that fit")
         source = rewriter.reshape(x, (batch, channels // run, run * height, width))
-    first, end = rewriter.on_grid(source, start // run, -(-stop // run))
+    first, end = rewriter.on_grid(source, start // run, ceil_div(stop, run))
     if (end - first) * run not in limits.DIMENSION:
-        first, end = start // run, -(-stop // run)
+        first, end = start // run, ceil_div(stop, run)
     if (end - first) * run not in limits.DIMENSION and end - first > 1:
         middle = (first + end) // 2 * run
         return rewriter.concat([_from_rows(rewriter, x, start, middle), _from_rows(rewriter, x, middle, stop)])
