@@ -76,6 +76,9 @@ def run_page(page, folder, example, packages=None):
         "PYTHONPATH": str(tools),
         "XDG_CACHE_HOME": str(folder / "cache"),
         "OMP_NUM_THREADS": "1",
+        # Starting Python is most of the cost, so all pages share one cache of bytecode.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(folder.parent / "bytecode"),
     }
     cwd = start if page.parent.name == "docs" else start / "example"
     command = [sys.executable, "-u", "-c", f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')", page]

@@ -161,7 +161,10 @@ def require_fit(report: CheckReport, options: ModelOptions) -> None:
     has_custom = any(finding.rule == limits.CUSTOM_OPERATOR.code for finding in report.findings)
     is_overruled = options.no_check and report.loadables and (options.allow_host or not report.needs_host)
     if has_custom or not (report or is_overruled):
-        raise DoesNotFitError(f"{answer}\n{refusals}\nThis is a prediction for {report.target}.")
+        lines = [answer, refusals, f"This is a prediction for {report.target}."]
+        if report.fits_with_host and not report.poor_split:
+            lines.append(f"To build it, add {option('allow_host', True)}.")
+        raise DoesNotFitError("\n".join(lines))
     if not report and not report.has_next_to_nothing:
         log.warning("The rules refuse these, and %s leaves them to TensorRT:\n%s", option("no_check", True), refusals)
     else:

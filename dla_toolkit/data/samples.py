@@ -10,7 +10,7 @@ import numpy as np
 from dla_toolkit._util import files
 from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit._util.options import option
-from dla_toolkit._util.text import names_text, shape_text
+from dla_toolkit._util.text import names_text, plural, shape_text
 from dla_toolkit.data import arrays, batches, images
 from dla_toolkit.data.arrays import StoredArray
 from dla_toolkit.data.frame import Frame
@@ -116,7 +116,7 @@ class Samples:
         values = item if isinstance(item, tuple | list) else [item]
         if len(values) != len(names):
             raise InputError(
-                f"The model has {len(names)} input(s), {names_text(names)}, but the data gives {len(values)}. "
+                f"The model has {plural(len(names), 'input')}, {names_text(names)}, but the data gives {len(values)}. "
                 "Give one array for each and no labels, or a .npz file or dict by input name."
             )
         return [self._column(value, tensor) for value, tensor in zip(values, tensors, strict=True)]

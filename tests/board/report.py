@@ -11,6 +11,7 @@ import numpy as np
 
 from dla_toolkit import __version__, system
 from dla_toolkit._util import files
+from dla_toolkit._util.text import plural
 from tests.board.answers import SERIOUS, TIMING_FIT
 
 _MOST_CHARACTERS = 2000
@@ -88,7 +89,8 @@ class Report:
             line = "{severity}: {check}: {about}: we said {ours!r}, it said {board!r}".format(**entry)
             terminalreporter.line(line[:240])
         unusable = self.outcomes().get("error", 0)
-        terminalreporter.line(f"{len(self.disagreements)} disagreement(s); {unusable} check(s) could not run.")
+        disagreements = plural(len(self.disagreements), "disagreement")
+        terminalreporter.line(f"{disagreements}; {plural(unusable, 'check')} could not run.")
         terminalreporter.line(f"The report, to attach to an issue: {self.path}")
         if self.timing_path:
             terminalreporter.line(f"The timing model's parameters, for estimate --parameters: {self.timing_path}")

@@ -78,7 +78,7 @@ def test_planted_disagreements_are_reported_from_a_faked_orin(cuda_double, monke
         ("probes: probe[handle_limits]", "a 17th handle", "harmless"),
     }, printed
     assert status == 1
-    assert "4 disagreement(s)" in printed
+    assert "4 disagreements" in printed
     assert report["checks"]["probes: probe[task_limits]"]["outcome"] == "skipped"
     assert report["machine"]["l4t"] == "36.4.3"
 

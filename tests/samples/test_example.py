@@ -24,3 +24,8 @@ def test_it_replaces_only_its_own_files(tmp_path, monkeypatch):
     Path("example/data.yaml").write_text("mine")
     assert "example/data.yaml" in refusal("example")
     assert Path("example/data.yaml").read_text() == Path("example/photos/mine.png").read_text() == "mine"
+
+
+def test_a_detector_without_the_host_ends_with_the_option_to_add(example_folder, tmp_path):
+    result = toolkit("build-loadable", example_folder / "best.onnx", "-o", tmp_path / "best.dla", status=1)
+    assert result.stderr.endswith("To build it, add --allow-host.\n")
