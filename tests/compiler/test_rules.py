@@ -17,6 +17,7 @@ from tests.system.fake_root import ORIN, fake_root, release
 from tests.tiny import Tiny
 
 TESTED_ELSEWHERE = {
+    "many-layers": "test_a_loadable_far_longer_than_any_known_is_uncertain",
     "tensor-sum": "below: too large to run on a board",
     "hwc4-input": "test_check.py",
     "little-on-dla": "test_verdict.py",
@@ -48,6 +49,16 @@ def test_intermediate_tensors_count_together(layers, rules):
     x = net.input(1, 16, 2048, 4096)
     for _ in range(layers):
         x = net.Relu(x)
+    report = check(net.model(x), as_is=True)
+    assert (report.verdict, [finding.rule for finding in report.findings]) == ("uncertain" if rules else "yes", rules)
+
+
+@pytest.mark.parametrize(("layers", "rules"), [(1000, []), (1001, ["many-layers"])])
+def test_a_loadable_far_longer_than_any_known_is_uncertain(layers, rules):
+    net = Tiny()
+    x = net.input(1, 16, 2, 2)
+    for _ in range(layers):
+        x = net.Tanh(x)
     report = check(net.model(x), as_is=True)
     assert (report.verdict, [finding.rule for finding in report.findings]) == ("uncertain" if rules else "yes", rules)
 

@@ -134,6 +134,15 @@ def test_metadata_gives_the_names_and_the_preprocessing(tmp_path):
     assert interface_of(path, white_level=4095).preprocess == replace(PRESETS["yolo"], white_level=4095)
 
 
+@pytest.mark.parametrize(("step", "number", "white"), [("Div", 255, 255), ("Mul", 1 / 255, 255), ("Mul", 2, 1)])
+def test_an_export_that_was_edited_to_take_0_to_255_gets_that(step, number, white):
+    net = Tiny()
+    x = net.Transpose(net.input(1, 32, 32, 3), perm=[0, 3, 1, 2])
+    model = net.model(net.conv(getattr(net, step)(x, np.float32(number)), 16))
+    model.metadata_props.update(ULTRALYTICS)
+    assert 255 * interface_of(model).preprocess.normalization("rgb", 3).gain[0] == pytest.approx(white)
+
+
 @pytest.mark.parametrize("text", ["", "7", "{1: 'a'}", "__import__('os')", "{'a': 0}", "(" * 500])
 def test_names_that_cannot_be_read_are_left_out(text):
     assert stated_names({"names": text}) == ()

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import cast, get_args
 
+import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
@@ -16,11 +17,13 @@ from dla_toolkit.compiler.frontend.fused import unfuse
 from dla_toolkit.compiler.frontend.norms import choose_norms
 from dla_toolkit.compiler.frontend.reading import ModelSource, read_model
 from dla_toolkit.compiler.ir.editor import USERS_NAMES
-from dla_toolkit.compiler.ir.query import name_of
+from dla_toolkit.compiler.ir.ops import PACKING
+from dla_toolkit.compiler.ir.query import constant, name_of, sole_consumer
 from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import DtypeName, Interface, Tensor
+from dla_toolkit.loadable.preprocess import PRESETS
 from dla_toolkit.tasks.plain import with_implied_preprocess
 
 __all__ = ["Loaded", "ModelSource", "load_model"]
@@ -76,7 +79,7 @@ def load_model(source: ModelSource, options: ModelOptions, *, keep_qdq: bool = F
         image_input=options.image_input,
         metadata=dict(model.metadata_props),
     )
-    interface = _with_implied_preprocess(interface, options)
+    interface = _with_implied_preprocess(interface, options, graph.inputs[0] if graph.inputs else None)
     if interface.image_input and not interface.preprocess:
         raise InputError(
             f"{option_name('image_input')} needs to know how pixels are scaled: give {option('preprocess')}, "
@@ -86,14 +89,24 @@ def load_model(source: ModelSource, options: ModelOptions, *, keep_qdq: bool = F
     return Loaded(model, interface, aliases, scales, operators, batches)
 
 
-def _with_implied_preprocess(interface: Interface, options: ModelOptions) -> Interface:
+def _with_implied_preprocess(interface: Interface, options: ModelOptions, picture: ir.Value | None) -> Interface:
     """A white level describes the user's files, so alone it does not displace what the model's metadata says."""
     if options.states_preprocessing:
         return interface
     implied = with_implied_preprocess(replace(interface, preprocess=None))
-    if not implied.preprocess:
+    if not (implied.preprocess and picture):
         return interface
-    return replace(implied, preprocess=replace(implied.preprocess, white_level=options.white_level))
+    std = PRESETS["raw"].std if _is_divided_by_255(picture) else implied.preprocess.std
+    return replace(implied, preprocess=replace(implied.preprocess, std=std, white_level=options.white_level))
+
+
+def _is_divided_by_255(picture: ir.Value) -> bool:
+    """People add that step to an export, and its metadata stays as it was."""
+    while moved := sole_consumer(picture, *PACKING):
+        picture = moved.outputs[0]
+    node = sole_consumer(picture, "Mul", "Div")
+    numbers = [each for each in map(constant, node.inputs) if each is not None] if node else []
+    return bool(node and numbers and np.allclose(numbers[0], 255 if node.op_type == "Div" else 1 / 255, rtol=0.01))
 
 
 def _batch(shape: ir.Shape | None) -> int | None:

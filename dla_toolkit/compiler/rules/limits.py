@@ -213,6 +213,9 @@ ONE_GRAPH = Rule(
     "one-graph", _WHOLE, "TensorRT may not make one loadable of unconnected pieces",
     "If it does not, build each piece by itself with {outputs}.", _LOGS, "uncertain")
 NO_LAYERS = Rule("no-layers", _WHOLE, "it needs a layer that computes", "Run this model in ONNX Runtime.", _GUIDE)
+MANY_LAYERS = Limit(
+    "many-layers", _WHOLE, "no build of more than {high} layers is known", _TRY,
+    "no limit is documented; the largest build in a public log has 299", "uncertain", high=1000)
 LITTLE_ON_DLA = Limit(
     "little-on-dla", "a split model", "a build is of use only with {low}% or more of the multiply-accumulates on DLA",
     "Run this model on the GPU, or have it built all the same ({no_check}).", "our own bar", low=10, high=100)

@@ -28,6 +28,8 @@ def judge_whole(graph: ir.Graph, target: Target, options: ModelOptions) -> Itera
         yield limits.ONE_BATCH.finding(graph[-1], f"batches of {' and '.join(map(str, batches))}")
     elif len(found := connected_components(graph, activations)) > 1:
         yield limits.ONE_GRAPH.finding(found[1][0], f"{len(found)} pieces that share no tensor")
+    if len(graph) > limits.MANY_LAYERS.high:
+        yield limits.MANY_LAYERS.finding(graph[-1], f"{len(graph):,} layers")
 
     weights, tensors = estimate_memory(graph, target)
     if weights > options.global_dram:
