@@ -6,6 +6,7 @@ import os
 import platform
 import re
 from pathlib import Path
+from types import ModuleType
 
 from benchmarks.places import ROOT, TRAINED_VARIABLE
 from dla_toolkit.onnx_session import silence_telemetry
@@ -21,6 +22,11 @@ def machine() -> str:
     return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
 
 
+def module_of(name: str) -> ModuleType:
+    is_of_runtime = (ROOT / "benchmarks" / "runtime" / f"{name}.py").exists()
+    return importlib.import_module(f"benchmarks.runtime.{name}" if is_of_runtime else f"benchmarks.{name}")
+
+
 def main() -> None:
     known = [name for page in PAGES for name in _SECTION.findall(page.read_text())]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -30,7 +36,7 @@ def main() -> None:
     silence_telemetry()  # Some peers import ONNX Runtime themselves.
     skipped = NEEDS_A_GPU | (set() if TRAINED_VARIABLE in os.environ else NEED_TRAINED_MODELS)
     for name in arguments.names or [name for name in known if name not in skipped]:
-        report = importlib.import_module(f"benchmarks.{name}").report().strip()
+        report = module_of(name).report().strip()
         section = f"{report}\n\nCommand: `python -m benchmarks {name}`. Host: {machine()}."
         print(section, end="\n\n", flush=True)
         if arguments.write:

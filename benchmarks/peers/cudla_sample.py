@@ -1,6 +1,6 @@
 """Times a hybrid submit beside the pattern of NVIDIA's cuDLA sample, both on the virtual DLA. Prints JSON.
 
-cuda.bindings.cudla opens libcudla.so.1 by name, so benchmarks/gpu.py starts this with that name on the search path.
+cuda.bindings.cudla opens libcudla.so.1 by name, so the gpu benchmark starts this with that name on the search path.
 """
 
 import json

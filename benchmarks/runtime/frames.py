@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 import torch
 
-from benchmarks.packing import Race, layouts
 from benchmarks.peers.frames import FramePeers
+from benchmarks.runtime.packing import Race, layouts
 from benchmarks.timing import duration, table
 from dla_toolkit.loadable.layout import Layout
 from dla_toolkit.loadable.preprocess import FRAME_CHANNELS, PRESETS, FrameKind

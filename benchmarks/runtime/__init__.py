@@ -1,0 +1,1 @@
+"""The benchmarks of what a running program pays: packing, resizing, submitting and decoding."""
