@@ -58,9 +58,8 @@ def estimate(
 
 
 def foreseen_layers(job: pipeline.Compilation) -> list[HardwareLayer]:
-    """Those of a judged model, with the precisions and formats that a build gives it before it sees any data."""
-    parts = [subgraph.as_graph() for subgraph in job.partitioning.subgraphs]
-    plan = io_formats.set_io_precisions(Plan(job.loaded.interface, [*parts], job.report.jetpack), job.options)
+    """A judged model's hardware layers, with the precisions and formats that a build gives before it sees data."""
+    plan = pipeline.foreseen_plan(job)
     if job.options.precision == "int8":
         fp16 = Fp16Constraints(plan, job.options).asked()
         plan.parts = [with_fp16_set(part, index, fp16) for index, part in enumerate(plan.dla_graphs)]
@@ -68,7 +67,7 @@ def foreseen_layers(job: pipeline.Compilation) -> list[HardwareLayer]:
 
 
 def stored_layers(loadable: Loadable) -> list[HardwareLayer]:
-    """Empty for a loadable whose manifest lacks them."""
+    """The hardware layers that a loadable's manifest records, if any."""
     return [HardwareLayer.from_text(text) for text in loadable.manifest.hardware_layers] if loadable.manifest else []
 
 

@@ -125,8 +125,13 @@ def judge(job: Compilation) -> None:
     """Give the verdict. A format that an input cannot have is refused here too, so that `check` tells of it."""
     job.report = verdict.summarize(job.loaded, job.partitioning, job.options, job.target)
     if job.report:
-        parts = [subgraph.as_graph() for subgraph in job.partitioning.subgraphs]
-        io_formats.set_io_precisions(Plan(job.loaded.interface, [*parts], job.report.jetpack), job.options)
+        foreseen_plan(job)
+
+
+def foreseen_plan(job: Compilation) -> Plan:
+    """The DLA parts of a judged model with their I/O precisions. It raises if an input cannot have its format."""
+    parts = [subgraph.as_graph() for subgraph in job.partitioning.subgraphs]
+    return io_formats.set_io_precisions(Plan(job.loaded.interface, [*parts], job.report.jetpack), job.options)
 
 
 def assemble(job: Compilation) -> None:

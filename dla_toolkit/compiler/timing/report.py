@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dla_toolkit import system
+from dla_toolkit._util.arithmetic import two_digits
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text, plural
 from dla_toolkit.compiler.timing.layers import CONVERT, REFORMAT
@@ -229,5 +230,4 @@ def _share(rows: Sequence[LayerEstimate]) -> float:
 
 
 def _figure(value: float) -> str:
-    """Two significant digits are all that an estimate has."""
-    return f"{float(f'{value:.2g}'):,.10g}"
+    return f"{two_digits(value):,.10g}"
