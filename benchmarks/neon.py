@@ -14,6 +14,7 @@ ITERATIONS = 200
 REGISTER_BYTES = {"q": 16, "d": 8, "x": 8, "s": 4, "w": 4}
 
 # A step is the start of a function's name, and the bytes that it stores for each value of the tensor.
+# Names give a normalizer's Form by its number: 0 for a gain alone, and 2 for the whole formula.
 Step = tuple[str, float]
 
 
@@ -27,7 +28,7 @@ def jobs(size: int) -> Iterator[tuple[str, float, list[Step]]]:
     pixel = 4 * size / 3  # Three channels take the room of four.
     quads, pick = (f"write_quads<{size}>", pixel), (f"PickingReader<Encoder<1, {int8}, false>, 3>::pick<3>", size)
     to_hwc4, to_planes = (
-        ("FixedPointNormalizer<16, false>", "FixedPointNormalizer<4, false>")
+        ("FixedPointNormalizer<16, (Form)2>", "FixedPointNormalizer<4, (Form)2>")
         if size == 1
         else ["FloatNormalizer<false>"] * 2
     )
@@ -46,23 +47,24 @@ def jobs(size: int) -> Iterator[tuple[str, float, list[Step]]]:
 def frame_jobs() -> Iterator[tuple[str, list[Step]]]:
     """Two-tap resizing to a YOLO's dla_hwc4 input. Here a step's bytes are for each resized pixel."""
 
-    def taps(windows: int, levels: bool, even: bool, rows: int, stored: float) -> Step:
-        return f"TwoTaps<{windows}, {levels}, {even}>::resize_row<{rows}>".replace("True", "true").replace(
-            "False", "false"
-        ), stored
+    def taps(windows: int, levels: bool, rows: int, stored: float) -> Step:
+        return f"TwoTaps<{windows}, {str(levels).lower()}, false>::resize_row<{rows}>", stored
 
     int8, fp16 = (
-        ("FramePacker<FixedPointNormalizer<16, true> >::normalize", 4),
+        ("FramePacker<FixedPointNormalizer<16, (Form)0> >::normalize", 4),
         ("FramePacker<FloatNormalizer<false> >::normalize", 8),
     )
-    mix = "mix_colours", 4
-    yield "RGB at ratio 3, to int8", [taps(1, True, True, 1, 4), int8]
-    yield "RGB at ratio 3, to fp16", [taps(1, True, True, 1, 4), fp16]
-    yield "RGB at ratio 2, to int8", [taps(1, True, True, 2, 4), int8]
-    yield "RGB at ratio 2.275, to int8", [taps(1, True, False, 2, 4), int8]
-    yield "RGB at ratio 4.05, to int8", [taps(2, True, False, 2, 4), int8]
-    yield "NV12 at ratio 3, to int8", [taps(2, False, True, 1, 6), mix, int8]
-    yield "NV12 at ratio 2.275, to int8", [taps(2, False, False, 2, 4), taps(2, False, False, 1, 2), mix, int8]
+    mix, every_third = ("mix_colours", 4), ("WholeRatio<2, true>::resize_blocks", 4)
+    yield "RGB at ratio 3, to int8", [every_third, int8]
+    yield "RGB at ratio 3, to fp16", [every_third, fp16]
+    yield "RGB at ratio 2, to int8", [("WholeRatio<1, false>::resize_blocks", 4), int8]
+    yield "RGB at ratio 2.275, to int8", [taps(1, True, 2, 4), int8]
+    yield "RGB at ratio 4.05, to int8", [taps(2, True, 2, 4), int8]
+    yield "NV12 at ratio 1, to int8", [("SameSizeYuv<1, true>::resize_rows<2>", 4), int8]
+    yield "YUYV at ratio 1, to int8", [("SameSizeYuv<2, false>::resize_rows<1>", 4), int8]
+    yield "NV12 at ratio 2, to int8", [("WholeRatioYuv<1, false>::resize_row", 4), int8]
+    yield "NV12 at ratio 3, to int8", [("WholeRatioYuv<2, true>::resize_row", 4), int8]
+    yield "NV12 at ratio 2.275, to int8", [taps(2, False, 2, 4), taps(2, False, 1, 2), mix, int8]
 
 
 def output_of(command: list[str], text: str = "") -> str:
@@ -105,8 +107,8 @@ def stored_bytes(loop: list[str]) -> int:
 @cache
 def simulate(function: str) -> tuple[float, float, str]:
     """Cycles and instructions for each byte that a function's main loop stores, and the core whose model LLVM used."""
-    (lines,) = (lines for name, lines in functions().items() if name.startswith(function))
-    loop = max((loop for loop in inner_loops(lines) if "\tld" in "".join(loop)), key=stored_bytes)
+    clones = [lines for name, lines in functions().items() if name.startswith(function)]
+    loop = max((loop for lines in clones for loop in inner_loops(lines) if "\tld" in "".join(loop)), key=stored_bytes)
     command = ["llvm-mca", "-mtriple=aarch64", "-mcpu=cortex-a78", f"-iterations={ITERATIONS}"]
     result = output_of(command, "\n".join(loop))
     cycles = int(re.search(r"Total Cycles: +(\d+)", result)[1]) / ITERATIONS

@@ -1,6 +1,7 @@
 // Walks a uint8 frame, a piece of a row at a time, and hands its pixels to a normalizer.
 #pragma once
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "pack/arrange.h"
@@ -137,18 +138,22 @@ class FramePacker {
   Normalizer normalizers_[4];
 };
 
-template <bool Proportional>
+template <Form Needed>
 void pack_in_fixed_point(const Job& job) {
   if (pixel_channels(job.layout) > 1 || (is_compact(job) && job.array.strides[3] == 1)) {
-    return FramePacker<FixedPointNormalizer<16, Proportional>>(job).pack();
+    return FramePacker<FixedPointNormalizer<16, Needed>>(job).pack();
   }
-  FramePacker<FixedPointNormalizer<4, Proportional>>(job).pack();
+  FramePacker<FixedPointNormalizer<4, Needed>>(job).pack();
 }
 
 inline void pack_frames(const Job& job) {
   if (!job.layout.int8) return FramePacker<FloatNormalizer<false>>(job).pack();
   if (!job.fixed_point) return FramePacker<FloatNormalizer<true>>(job).pack();
-  job.fixed_point->is_proportional ? pack_in_fixed_point<true>(job) : pack_in_fixed_point<false>(job);
+  if (!job.fixed_point->is_proportional) return pack_in_fixed_point<Form::kWhole>(job);
+  const auto& channels = job.fixed_point->channels;
+  const bool stretches =
+      std::any_of(channels.begin(), channels.end(), [](FixedPoint each) { return each.stretch > 1; });
+  stretches ? pack_in_fixed_point<Form::kProportional>(job) : pack_in_fixed_point<Form::kGain>(job);
 }
 
 }  // namespace dla::pack

@@ -22,7 +22,7 @@ struct Recipe {
   Index values_per_pixel;        // 1 or 4.
   std::array<int, 4> channels;   // Of any four values in a row.
 
-  Index bytes_for(Index values) const { return values / values_per_pixel * step; }
+  Index bytes_for(Index values) const { return (values_per_pixel == 1 ? values : values / 4) * step; }
 
   // Widens to lanes of `lane_bytes` the values from `first` on, out of windows that hold `per_half` in each half.
   template <int Windows>
@@ -87,9 +87,12 @@ class FloatNormalizer {
   Floats gain_, bias_, factor_;
 };
 
+// How much of a FixedPoint a normalizer has to work out.
+enum class Form { kGain, kProportional, kWhole };
+
 // The same codes as FloatNormalizer<true>, with twice the lanes and no conversions.
 // Half a window holds 16 values, or 4 if they are one channel of a colour frame.
-template <int PerHalf, bool Proportional>
+template <int PerHalf, Form Needed>
 class FixedPointNormalizer {
   static constexpr int kWindows = PerHalf == 16 ? 1 : 2;  // For each vector of 16-bit lanes.
 
@@ -108,10 +111,11 @@ class FixedPointNormalizer {
 
   [[gnu::always_inline]] void operator()(const Byte* from, Byte* to) const {
     const auto words = [&](int i) {
-      if (Proportional) return scale_words(multiply_words(levels(from, i), stretch_), gain_);
+      if (Needed == Form::kGain) return scale_words(levels(from, i), gain_);
+      if (Needed == Form::kProportional) return scale_words(multiply_words(levels(from, i), stretch_), gain_);
       return scale_words(multiply_add_words(levels(from, i), stretch_, start_), gain_, bias_);
     };
-    const Vec codes = shift_to_int8<Proportional ? 0 : kFixedPointShift>(words(0), words(1));
+    const Vec codes = shift_to_int8<Needed == Form::kWhole ? kFixedPointShift : 0>(words(0), words(1));
     store(to, kWindows == 1 ? codes : zip_halves(codes));
   }
 

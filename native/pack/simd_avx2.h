@@ -150,6 +150,7 @@ inline Vec scale_words(Vec words, Vec gain, Vec bias) {
 inline Vec scale_words(Vec words, Vec gain) { return _mm256_mulhrs_epi16(words, gain); }
 inline Vec splat_words(std::int16_t word) { return _mm256_set1_epi16(word); }
 inline Vec flip_signs(Vec bytes) { return bytes ^ _mm256_set1_epi8(-128); }
+inline Vec flip_word_signs(Vec words) { return words ^ splat_words(-32768); }
 
 // Where in a half blend_pairs() wants each of the two bytes that make a word.
 constexpr Index pair_position(Index word, int tap) { return 2 * word + tap; }

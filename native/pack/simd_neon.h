@@ -195,6 +195,11 @@ inline Vec scale_words(Vec words, Vec gain) {
 inline Vec splat_words(std::int16_t word) { return {Half(vdupq_n_s16(word)), Half(vdupq_n_s16(word))}; }
 inline Vec flip_signs(Vec bytes) { return {bytes.low ^ vdupq_n_u8(128), bytes.high ^ vdupq_n_u8(128)}; }
 
+inline Vec flip_word_signs(Vec words) {
+  const Half signs = Half(vdupq_n_u16(1 << 15));
+  return {words.low ^ signs, words.high ^ signs};
+}
+
 // Where in a half blend_pairs() wants each of the two bytes that make a word.
 constexpr Index pair_position(Index word, int tap) { return word + 8 * tap; }
 

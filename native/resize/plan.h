@@ -24,6 +24,7 @@ class Taps {
   const TapPair* begin(Index pixel) const { return pairs_.data() + starts_[pixel]; }
   const TapPair* end(Index pixel) const { return begin(pixel + 1); }
   bool is_even() const;  // Whether the two weights of every pair are equal.
+  bool is_lone() const;  // Whether every pair is one sample twice.
 
  private:
   std::vector<TapPair> pairs_;
@@ -65,7 +66,7 @@ struct Band {
 class Kernel {
  public:
   virtual ~Kernel() = default;
-  virtual Index scratch_bytes() const = 0;
+  virtual Index scratch_bytes() const { return 0; }
   virtual void resize(const Band& band) const = 0;
 };
 

@@ -66,4 +66,8 @@ bool Taps::is_even() const {
                      [](const TapPair& pair) { return pair.weights[0] == pair.weights[1]; });
 }
 
+bool Taps::is_lone() const {
+  return std::all_of(pairs_.begin(), pairs_.end(), [](const TapPair& pair) { return pair.at[0] == pair.at[1]; });
+}
+
 }  // namespace dla::resize

@@ -1,6 +1,8 @@
 // Gives each stream the vector filter that suits it, and mixes their words into colours.
 #include "resize/antialias.h"
+#include "resize/colours.h"
 #include "resize/two_taps.h"
+#include "resize/whole_ratio.h"
 
 namespace dla::resize {
 namespace {
@@ -11,15 +13,10 @@ Filter* new_filter(const Plan& plan, const Stream& stream) {
   return (stream.x.is_even() && stream.y.is_even() ? new_two_taps<Levels, true> : new_two_taps<Levels, false>)(stream);
 }
 
-// The sum of some sources' terms, for two vectors of pixels.
-struct Terms {
-  [[gnu::always_inline]] Terms plus(const Vec (&words)[2], Vec gain) const {
-    return {scale_words(words[0], gain, first), scale_words(words[1], gain, second)};
-  }
-  [[gnu::always_inline]] Vec levels() const { return shift_to_uint8<kMixShift>(first, second); }
-
-  Vec first, second;
-};
+// 32 words, dealt out so that narrowing them to levels puts them in order.
+[[gnu::always_inline]] inline void load_block(const Byte* from, Vec (&words)[2]) {
+  words[0] = load(from, from + kVecBytes), words[1] = load(from + kHalfBytes, from + kHalfBytes + kVecBytes);
+}
 
 // The sources' rows of words lie `stride` apart.
 template <int Sources>
@@ -30,29 +27,20 @@ template <int Sources>
   for (const Byte* const end = to + width; to < end; from += 2 * kVecBytes, to += kVecBytes) {
     Terms sum{bias, bias};
     for (int i = 0; i < Sources; ++i) {
-      const Byte* const at = from + i * stride;
-      sum = sum.plus({load(at, at + kVecBytes), load(at + kHalfBytes, at + kHalfBytes + kVecBytes)}, gains[i]);
+      Vec words[2];
+      load_block(from + i * stride, words);
+      sum = sum.plus(words, gains[i]);
     }
     store(to, sum.levels());
   }
 }
 
 [[gnu::noinline]] void mix_colours(const Mix* mixes, const Byte* from, Index stride, Index width, Byte* to) {
-  const auto gain = [&](int channel, int source) { return splat_words(mixes[channel].gains[source]); };
-  const Vec bias = splat_words(mixes->bias), luma_gain = gain(0, 0);
-  const Vec first_gain = gain(0, 1), green_gains[2] = {gain(1, 1), gain(1, 2)}, last_gain = gain(2, 2);
-  for (const Byte* const end = from + 2 * width; from < end; from += 2 * kVecBytes) {
+  const Colours colours(mixes);
+  for (const Byte* const end = from + 2 * width; from < end; from += 2 * kVecBytes, to += 4 * kVecBytes) {
     Vec words[3][2];
-    for (int i = 0; i < 3; ++i)
-      words[i][0] = load(from + i * stride), words[i][1] = load(from + i * stride + kVecBytes);
-    const Terms luma = Terms{bias, bias}.plus(words[0], luma_gain);
-    Vec quads[4] = {luma.plus(words[1], first_gain).levels(),
-                    luma.plus(words[1], green_gains[0]).plus(words[2], green_gains[1]).levels(),
-                    luma.plus(words[2], last_gain).levels(), zeros()};
-    riffle<1, 2>(quads);
-    for (int i = 0; i < 4; i += 2, to += 2 * kVecBytes) {
-      store(to, low_halves(quads[i], quads[i + 1])), store(to + kVecBytes, high_halves(quads[i], quads[i + 1]));
-    }
+    for (int i = 0; i < 3; ++i) load_block(from + i * stride, words[i]);
+    store_pixels(colours(words), to);
   }
 }
 
@@ -101,6 +89,7 @@ class VectorKernel : public Kernel {
 }  // namespace
 
 const Kernel* new_vector_kernel(const Plan& plan) {
+  if (const Kernel* kernel = new_whole_ratio_kernel(plan)) return kernel;
   auto kernel = std::make_unique<VectorKernel>(plan);
   return kernel->is_whole() ? kernel.release() : nullptr;
 }

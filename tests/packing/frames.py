@@ -33,7 +33,7 @@ def any_preprocess(rng, **fields):
     return Preprocess(crop_fraction=float(rng.choice([1, 0.875, 0.3])), **chosen | fields)
 
 
-def any_frame(rng, format, batch=1, size=None):
+def any_frame(rng, format, batch=1, size=None, region=None):
     """Noise, or black and white, in planes that end at a protected page."""
     width, height = size or any_size(rng)
     width += format == "yuyv" and width % 2
@@ -49,7 +49,7 @@ def any_frame(rng, format, batch=1, size=None):
         plane[:] = rng.integers(0, 2, plane.shape) * 255 if is_harsh else rng.integers(0, 256, plane.shape)
         planes.append(plane)
     (left, right), (top, bottom) = (sorted(rng.choice(side + 1, 2, replace=False)) for side in (width, height))
-    region = (left, top, right, bottom) if rng.random() < 0.3 and not size else None
+    region = (left, top, right, bottom) if rng.random() < 0.3 and not size else region
     return Frame(planes, format, matrix=str(rng.choice(list(_TO_YUV))), full_range=rng.random() < 0.5, region=region)
 
 

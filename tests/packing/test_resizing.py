@@ -19,6 +19,15 @@ def any_channels(rng, format):
     return int(rng.choice([1, 3, 3, 4 if "a" in format else 3]))
 
 
+def agreed_levels(seed, case):
+    results = []
+    for name in _native.instruction_sets():
+        _native.use_instruction_set(name)
+        results.append(levels(*case))
+    assert_same_bits(results[-1], results[0], (seed, case))
+    return results[0]
+
+
 @pytest.mark.parametrize("format", PIXEL_FORMATS)
 def test_every_instruction_set_gives_the_same_levels_and_they_are_near_the_exact_ones(format):
     for seed in range(120):
@@ -28,14 +37,22 @@ def test_every_instruction_set_gives_the_same_levels_and_they_are_near_the_exact
         if seed % 4 == 0:  # Whole ratios have a kernel of their own.
             frame = any_frame(rng, format, size=(rng.integers(1, 7, 2) * np.minimum(case[2], 70)).tolist())
             case = frame, Preprocess(antialias=False), np.minimum(case[2], 70).tolist(), case[3]
-        results = []
-        for name in _native.instruction_sets():
-            _native.use_instruction_set(name)
-            results.append(levels(*case))
-        assert_same_bits(results[-1], results[0], (seed, case))
+        found = agreed_levels(seed, case)
         # Half a level for rounding. Two taps' weights have 8 bits, which may add as much in each of Y, U and V.
         most = 0.55 + 0.5 * (3.3 if format in YUV else 1)
-        assert np.abs(results[0] - exact_levels(*case)).max() <= most, (seed, case)
+        assert np.abs(found - exact_levels(*case)).max() <= most, (seed, case)
+
+
+@pytest.mark.parametrize("format", PIXEL_FORMATS)
+def test_whole_ratios_give_the_scalar_levels_up_to_the_ends_of_the_planes(format):
+    for seed in range(96):
+        rng = np.random.default_rng(seed)
+        size, ratio = (int(rng.choice([32, 34, 64, 70, 98])), int(rng.choice([1, 2, 5, 19]))), 1 + seed % 8 % 7
+        left, top, right, bottom = rng.integers(0, 4, 4).tolist() if seed % 3 == 0 else [0] * 4
+        region = left, top, left + size[0] * ratio, top + size[1] * (ratio if seed % 5 else int(rng.integers(1, 5)))
+        frame = any_frame(rng, format, size=(region[2] + right, region[3] + bottom), region=region)
+        case = frame, any_preprocess(rng, antialias=False, resize="stretch"), size, any_channels(rng, format)
+        agreed_levels(seed, case)
 
 
 @pytest.mark.parametrize("format", ["rgb", "grey"])
