@@ -55,6 +55,8 @@ class Verification:
     scores: dict[str, float] = field(default_factory=dict)
     build_fault: str | None = None
     """What is broken in a build that was made with `accept_loss`. It fails, unless the caller sets a bar."""
+    outputs: list[str] = field(default_factory=list)
+    """The model's own. The checks' other tensors lie inside it."""
 
     def __bool__(self) -> bool:
         return self.passed
@@ -107,7 +109,8 @@ def verify_loadable(
         manifest = context.loadable.manifest
         fault = manifest.accuracy.fault if manifest and manifest.accuracy and min_sqnr is None else None
         passed = not fault and all(tensor.verdict != "fail" for check in checks for tensor in check.tensors)
-        return Verification(passed, context.device, context.core, context.mode, checks, scores, fault)
+        outputs = [tensor.name for tensor in interface.outputs]
+        return Verification(passed, context.device, context.core, context.mode, checks, scores, fault, outputs)
 
 
 @dataclass

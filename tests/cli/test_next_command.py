@@ -64,6 +64,13 @@ def test_verify_leads_with_its_answer_and_keeps_detail_for_verbose():
     assert ("worst slice" in short, "worst slice" in long, long.count("  pass  ")) == (False, True, 7)
 
 
+def test_verify_shows_inner_tensors_only_if_they_fail_or_it_is_asked():
+    net = Tiny()
+    inner = net.conv(net.input(1, 8, 8, 8), 8, 3)
+    toolkit("build-loadable", net.save("inner.onnx", net.Atan(inner)), "--allow-host", "-o", "m.dla")
+    assert [inner.name in toolkit("verify", "m.dla", *more).stdout for more in ([], ["-v"])] == [False, True]
+
+
 def test_the_pins_that_layers_gives_can_be_pasted():
     build = ["build-loadable", "my model.onnx", "--allow-host", "--precision=int8", "--calibration-data=data.npy"]
     toolkit(*build, "--no-repair", "-o", "m.dla")

@@ -81,16 +81,18 @@ def _print(result: "Verification") -> None:
         print_text(f"The build itself is broken: {result.build_fault}.")
     for check in result.checks:
         print_text(f"Against {check.reference}, on {check.inputs} ({check.samples}):")
-        _print_tensors(check.tensors)
+        _print_tensors(check.tensors, result.outputs)
     if any(tensor.sqnr_db != math.inf for check in result.checks for tensor in check.tensors):
         print_text(_LEGEND)
 
 
-def _print_tensors(tensors: Sequence["TensorResult"]) -> None:
-    """By default a few: the failures first, then the last, which are the model's own outputs."""
+def _print_tensors(tensors: Sequence["TensorResult"], outputs: Sequence[str]) -> None:
+    """By default a few: the failures, and the model's own outputs, or what stands for those that are not judged."""
     shown, columns = tensors, _COLUMNS
     if not is_verbose():
-        chosen = sorted(tensors, key=lambda tensor: tensor.verdict == "fail")[-_MOST_TENSORS:]
+        are_judged = all(tensor.verdict != "not judged" for tensor in tensors)
+        telling = [each for each in tensors if not are_judged or each.name in outputs or each.verdict == "fail"]
+        chosen = sorted(telling or tensors, key=lambda tensor: tensor.verdict == "fail")[-_MOST_TENSORS:]
         shown, columns = [tensor for tensor in tensors if tensor in chosen], _MAIN_COLUMNS
     columns = {title: field for title, field in columns.items() if any(getattr(t, field) is not None for t in shown)}
     rows = [[t.name, t.verdict, *(decibels_text(getattr(t, field)) for field in columns.values())] for t in shown]
