@@ -210,9 +210,9 @@ def test_a_second_form_that_is_not_equivalent_is_neither_kept_nor_remembered(mon
 
 @pytest.mark.slow
 def test_a_second_form_is_judged_on_as_many_samples_as_the_first(monkeypatch, model):
-    Picky(monkeypatch, picky.AVERAGE)
+    Picky(monkeypatch, picky.SLICE)
     loadable = dla_toolkit.build_loadable(model, precision="int8", calibration_data=samples(12))
-    assert forms_of(loadable) == ["average-by-conv"]
+    assert forms_of(loadable) == ["split-for-slice"]
     assert (loadable.manifest.int8.held_out_samples, loadable.manifest.accuracy.samples) == (3, 12)
 
 

@@ -8,7 +8,8 @@ from PIL import Image
 
 from tests.conftest import ROOT
 
-PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
+# Not the astronaut: ResNet-50's two best classes for it are 0.007 apart, which is within FP16's rounding.
+PHOTOGRAPHS = ("camera", "chelsea", "coffee", "rocket")
 
 
 def sample(name, *arguments):
