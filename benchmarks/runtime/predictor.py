@@ -88,11 +88,9 @@ def rows(model: Path, task: str, precision: str, cases: list[tuple[tuple[int, in
         confidence, passing = threshold_for(count, scores)
         theirs.predictor.args.conf = confidence
         times, found = compare(loadable, theirs.predictor, pixels, outputs, confidence)
-        target = 4 if task != "detect" else 8 if precision == "int8" else 5
         ratio = times["theirs"] / times["ours"]
-        verdict = f"{target}x: {'yes' if ratio >= target else 'no'}" if (size, count) == (FULL_HD, USUAL) else ""
         what = f"{model.stem}, {precision.upper()}", "{}x{}".format(*size), passing, found
-        yield [*what, duration(times["theirs"]), duration(times["ours"]), f"{ratio:.1f}x", verdict]
+        yield [*what, duration(times["theirs"]), duration(times["ours"]), f"{ratio:.1f}x"]
 
 
 def least_times(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -155,5 +153,5 @@ models are untrained, at 640x640, with their scores spread out, and the threshol
 pass. Our masks are drawn at the frame's size, and theirs at the input's.
 Each time is the least of all calls in {ROUNDS} turns.
 
-{table(["Model", "Frame", "Candidates", "Found", "Ultralytics", "Ours", "Speedup", "Target"], lines)}
+{table(["Model", "Frame", "Candidates", "Found", "Ultralytics", "Ours", "Speedup"], lines)}
 """

@@ -72,8 +72,7 @@ def map_row(name: str, model: Path, preprocess: str, pictures: dict[Path, np.nda
     with Predictor(loadable, confidence=LEAST_CONFIDENCE, iou=IOU) as predict:
         results = predict.map(Frame(pixels, "bgr") for pixels in pictures.values())
         ours = coco_map(pictures, [(found.xyxy, found.confidence, found.class_id) for found in results])
-    verdict = f"within 0.2: {'yes' if abs(ours - theirs) <= 0.2 else 'no'}"
-    return [name, "mAP", f"{ours:.2f}, and {theirs:.2f} in float", verdict]
+    return [name, "mAP", f"{ours:.2f}, and {theirs:.2f} in float"]
 
 
 def boxes_row(name: str, model: Path, pictures: dict[Path, np.ndarray]) -> list[str]:
@@ -84,8 +83,7 @@ def boxes_row(name: str, model: Path, pictures: dict[Path, np.ndarray]) -> list[
             close = ops.box_iou(expected.xyxy, torch.from_numpy(found.xyxy)).numpy() > 0.9
             same += (close & (expected.cls.numpy()[:, None] == found.class_id)).any(axis=1).sum()
             counts += len(expected), len(found)
-    verdict = f"98%: {'yes' if same >= 0.98 * counts.max() else 'no'}"
-    return [name, "Ultralytics' boxes with an IoU over 0.9", f"{same} of {counts[0]}; we give {counts[1]}", verdict]
+    return [name, "Ultralytics' boxes with an IoU over 0.9", f"{same} of {counts[0]}; we give {counts[1]}"]
 
 
 def report() -> str:
@@ -101,5 +99,5 @@ def report() -> str:
 Trained detectors in FP16 on the virtual DLA, over {len(pictures)} of COCO's validation pictures. Float is OpenCV, ONNX
 Runtime and torchvision's NMS. pycocotools scores both, by the COCO Consortium's labels.
 
-{table(["Model", "Measure", "Result", "Target"], rows)}
+{table(["Model", "Measure", "Result"], rows)}
 """

@@ -109,7 +109,8 @@ def picture_frame(picture: "Image.Image", tensor: Tensor) -> Frame:
     if picture.mode.startswith(("I", "F")):  # Pillow would clip it at 255.
         raise InputError(f"The picture's mode, {picture.mode}, is over 8 bits deep. Give its path, or scale it first.")
     kind = ImageShape.of(tensor).frame_kind
-    return Frame(np.atleast_3d(np.asarray(picture.convert(_MODE[kind]))), kind)
+    converted = picture if picture.mode == _MODE[kind] else picture.convert(_MODE[kind])  # Else Pillow would copy it.
+    return Frame(np.atleast_3d(np.asarray(converted)), kind)
 
 
 def _as_entry(picture: "Image.Image", tensor: Tensor, preprocess: Preprocess) -> Array:
