@@ -58,8 +58,10 @@ def _picked(rewriter: Rewriter, node: ir.Node, value: ir.Value) -> ir.Value | No
     for result in _readings(value):
         for lookalikes in range(_MOST_LOOKALIKES + 1):
             sources, inner = _chain(node, result.pixels, lookalikes)
-            if not sources or not inner:
+            if not sources or not (inner or node.op_type == "Transpose"):
                 break
+            if not inner:  # The Transpose's input is NHWC, and only looks like an image with these pixels.
+                continue
             # A transpose at the edge is packing, and would only be written again.
             is_packing = any(image.order != _AS_IT_IS for image in (result, *sources)) and all(
                 is_image(passed) and dims(passed)[0] == result.pixels[0] for passed in inner
