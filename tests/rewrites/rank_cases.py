@@ -108,6 +108,8 @@ def volume_pools_and_classifier(net, pick):
     padded = {"pads": [int(window["kernel_shape"][0] > 1), 0, 0] * 2}
     kind = pick("MaxPool", "AveragePool")
     extra = pick({}, padded, {"ceil_mode": 1}, {**padded, "count_include_pad": 1} if kind == "AveragePool" else {})
+    if "ceil_mode" in extra:  # Else opset 17 infers a last window past the input, which loading a model corrects.
+        window["strides"][0] = min(window["strides"][0], window["kernel_shape"][0])
     y = getattr(net, kind)(y, **window, **extra)
     y = pick(net.GlobalAveragePool, net.GlobalMaxPool, net.Relu, lambda y: net.ReduceMean(y, axes=[2], keepdims=0))(y)
     y = net.Flatten(y)
