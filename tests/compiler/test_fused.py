@@ -15,7 +15,7 @@ FUSED = "com.microsoft."
 
 def between_convolutions(text, opset):
     text = f"(float[2,8,6,6] x) => (y) {{ u = Conv(x, w) z = {FUSED}{text} y = Conv(z, w) }}"
-    model = export(text, opset, w=(8, 8, 1, 1), b=(6,), c=(8,))
+    model = export(text, opset, w=(8, 8, 1, 1), g=(8, 4, 1, 1), b=(6,), c=(8,))
     model.opset_import.append(onnx.helper.make_opsetid(FUSED[:-1], 1))
     if "pads" not in text:  # Files state the shapes of some tensors, and not of others.
         model.graph.value_info.append(onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, (2, 8, 6, 6)))
@@ -31,7 +31,8 @@ def between_convolutions(text, opset):
         ("FastGelu(u, b)", 13),
         ("QuickGelu(u)", 17),
         ("QuickGelu<alpha=1.0>(u)", 17),
-        ('FusedConv<activation="Relu">(u, w, c, x)', 17),
+        # Grouped, since on x86 ONNX Runtime 1.23 cannot itself run a dense one that has a fourth input.
+        ('FusedConv<activation="Relu", group=2>(u, g, c, x)', 17),
         ('FusedConv<activation="Clip", activation_params=[0.0, 1.5]>(u, w)', 10),
         ('FusedConv<activation="Clip", activation_params=[0.0, 1.5]>(u, w)', 17),
         ('FusedConv<activation="HardSigmoid", activation_params=[0.3, 0.4], pads=[1, 0, 0, 2]>(u, w)', 17),
