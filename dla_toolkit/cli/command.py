@@ -48,7 +48,7 @@ class Command(click.Command):
                 formatter.write_dl(records)
 
 
-def command_line(name: str, *arguments: object, carry: bool = False) -> str:
+def _command_line(name: str, *arguments: object, carry: bool = False) -> str:
     """A command as the user calls this program. With `carry` it gets this one's options, where it has the same."""
     context = click.get_current_context()
     words = [name, *map(str, arguments)]
@@ -64,7 +64,13 @@ def command_line(name: str, *arguments: object, carry: bool = False) -> str:
 def print_next(name: str, *arguments: object, carry: bool = False) -> None:
     """A command's closing line. It is a notice, so it goes to stderr, and --json leaves it out."""
     if not click.get_current_context().params.get("as_json"):
-        log.info("Next: %s", command_line(name, *arguments, carry=carry))
+        log.info("Next: %s", _command_line(name, *arguments, carry=carry))
+
+
+def print_next_there(name: str, *arguments: object) -> None:
+    """The same, for a command that is to use the board that this one used."""
+    remote = click.get_current_context().params["remote"]
+    print_next(name, *arguments, *(["--remote", remote] if remote else []))
 
 
 def print_next_build(model: str, *more: str) -> None:

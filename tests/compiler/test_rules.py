@@ -42,25 +42,24 @@ def test_every_rule_has_a_code_of_its_own_and_a_case():
     assert set(codes) == {case.rule for case in CASES if case.rule} | TESTED_ELSEWHERE.keys()
 
 
+def assert_a_chain_has_only_doubts(rules, operator, layers, shape):
+    net = Tiny()
+    x = net.input(*shape)
+    for _ in range(layers):
+        x = getattr(net, operator)(x)
+    report = check(net.model(x), as_is=True)
+    assert (report.verdict, [finding.rule for finding in report.findings]) == ("uncertain" if rules else "yes", rules)
+
+
 @pytest.mark.parametrize(("layers", "rules"), [(4, []), (5, ["tensor-sum"])])
 def test_intermediate_tensors_count_together(layers, rules):
     """Each is 256 MiB, the last is the caller's, and only two are in use at a time."""
-    net = Tiny()
-    x = net.input(1, 16, 2048, 4096)
-    for _ in range(layers):
-        x = net.Relu(x)
-    report = check(net.model(x), as_is=True)
-    assert (report.verdict, [finding.rule for finding in report.findings]) == ("uncertain" if rules else "yes", rules)
+    assert_a_chain_has_only_doubts(rules, "Relu", layers, (1, 16, 2048, 4096))
 
 
 @pytest.mark.parametrize(("layers", "rules"), [(1000, []), (1001, ["many-layers"])])
 def test_a_loadable_far_longer_than_any_known_is_uncertain(layers, rules):
-    net = Tiny()
-    x = net.input(1, 16, 2, 2)
-    for _ in range(layers):
-        x = net.Tanh(x)
-    report = check(net.model(x), as_is=True)
-    assert (report.verdict, [finding.rule for finding in report.findings]) == ("uncertain" if rules else "yes", rules)
+    assert_a_chain_has_only_doubts(rules, "Tanh", layers, (1, 16, 2, 2))
 
 
 def test_the_parsers_table_covers_every_operator_and_refuses_what_dla_lacks():

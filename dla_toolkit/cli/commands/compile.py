@@ -9,7 +9,7 @@ import click
 import dla_toolkit
 from dla_toolkit._util.options import PYTHON_ONLY
 from dla_toolkit._util.text import bytes_text
-from dla_toolkit.cli.command import Command, print_next, print_next_build
+from dla_toolkit.cli.command import Command, print_next, print_next_build, print_next_there
 from dla_toolkit.cli.options import model_options, remote_option, target_options
 from dla_toolkit.cli.output import is_verbose, output_options, print_result
 from dla_toolkit.cli.trtexec import TrtexecCommand
@@ -77,4 +77,4 @@ def build_loadable(model: str | None, output: str, as_json: bool, **options: Any
     text = f"Wrote {output} for {device}: {build.precision.upper()}{parts}, {bytes_text(size)}."
     text += "".join(f"\nSince TensorRT refuses the first form, it has {each}." for each in build.workarounds)
     print_result(as_json, {"output": output, "target": build.target, "size": size, "manifest": loadable.manifest}, text)
-    print_next("verify", output, *(["--remote", options["remote"]] if options["remote"] else []))
+    print_next_there("verify", output)

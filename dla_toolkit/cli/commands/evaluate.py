@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import dla_toolkit
-from dla_toolkit.cli.command import Command, print_next
+from dla_toolkit.cli.command import Command, print_next, print_next_there
 from dla_toolkit.cli.options import (
     core_option,
     device_options,
@@ -54,11 +54,10 @@ def command(loadable: str, as_json: bool, **options: Any) -> None:
                 print_text("")
         if options["html"]:
             print_text(f"The pictures that changed most are in {options['html']}.")
-    there = ["--remote", options["remote"]] if options["remote"] else []
     if result:
-        print_next("bench", loadable, *there)
+        print_next_there("bench", loadable)
     elif options["html"]:  # Is it the build that loses, or the device?
-        print_next("verify", loadable, "--model", options["model"], *there)
+        print_next_there("verify", loadable, "--model", options["model"])
     else:
         print_next("evaluate", loadable, "--html", "changes.html", carry=True)
     if options["max_drop"] is not None and not result:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dla_toolkit._util.text import decibels_text, device_text, plural
-from dla_toolkit.cli.command import Command, print_next
+from dla_toolkit.cli.command import Command, print_next_there
 from dla_toolkit.cli.options import core_option, device_options, preprocess_options, remote_option, take_preprocess
 from dla_toolkit.cli.output import is_verbose, output_options, print_json, print_table, print_text
 from dla_toolkit.errors import MismatchError
@@ -72,7 +72,7 @@ def command(loadable: str, layers: bool, html: str | None, as_json: bool, **opti
             _print_layers(report, html)
     if not result.passed:
         raise SystemExit(MismatchError.exit_status)
-    print_next("bench", loadable, *(["--remote", options["remote"]] if options["remote"] else []))
+    print_next_there("bench", loadable)
 
 
 def _print(result: "Verification") -> None:

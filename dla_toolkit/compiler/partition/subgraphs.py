@@ -178,8 +178,10 @@ class _Crossings:
             moved = nodes_of(filter(self._is_light, components)) or nodes_of(
                 each for each in partitions if total_macs(each) < _LEAST_SHARE * self._model_macs
             )
+        if moved or len(partitions) in limits.LOADABLES:
+            return moved
         ranked = sorted(partitions, key=lambda each: (heaviest[0] in each, cost.host(each)), reverse=True)
-        return moved or nodes_of(ranked[limits.LOADABLES.high :])
+        return nodes_of(ranked[limits.LOADABLES.high :])
 
     def _is_light(self, nodes: Nodes) -> bool:
         return cost.host(node for node in nodes if node.op_type in PRODUCTS) < self._packing(nodes)
