@@ -12,7 +12,7 @@ from dla_toolkit.compiler.estimating import stored_layers
 from dla_toolkit.compiler.frontend import ModelSource
 from dla_toolkit.compiler.frontend.pytorch import TorchModel, from_pytorch
 from dla_toolkit.compiler.options import ModelKeywords, TargetName
-from dla_toolkit.loadable import bundle
+from dla_toolkit.loadable import storage
 from dla_toolkit.loadable.bundle import Loadable
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def build_loadable(
         model = files.as_path(model, "model")
     if output is not None:
         calibration = options.get("calibration_data"), options.get("calibration_cache")
-        bundle.check_destination(output, [model, timing_cache, *calibration])
+        storage.check_destination(output, [model, timing_cache, *calibration])
     source, options = from_pytorch(model, example_inputs, options)
     if remote is None:
         backend = choose_backend(target, timing_cache)

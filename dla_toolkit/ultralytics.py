@@ -16,8 +16,9 @@ from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text, shape_text
 from dla_toolkit.data.frame import Frame
 from dla_toolkit.errors import InputError, MachineError
-from dla_toolkit.loadable.bundle import FOLDER_MANIFEST, Loadable, manifest_path
+from dla_toolkit.loadable.bundle import Loadable
 from dla_toolkit.loadable.manifest import Interface
+from dla_toolkit.loadable.storage import FOLDER_MANIFEST, manifest_path
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.options import ContextOptions
 from dla_toolkit.tasks.plain import is_detr

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import dla_toolkit
-from dla_toolkit._util.files import check_not_inputs
+from dla_toolkit._util.saving import check_not_inputs
 from dla_toolkit._util.text import printable
 from dla_toolkit.data.images import open_picture
 from dla_toolkit.loadable.task import SelectionRule

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from typing_extensions import Unpack
 
 from dla_toolkit import __version__, system, virtual
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import shape_text
 from dla_toolkit._util.values import from_keywords
@@ -26,7 +27,7 @@ from dla_toolkit.bench.settings import Settings, SettingsKeywords
 from dla_toolkit.bench.statistics import Distribution, Summary
 from dla_toolkit.bench.workloads import input_arrays, open_workload, timed_parts
 from dla_toolkit.errors import InputError
-from dla_toolkit.loadable.bundle import Loadable, LoadableSource, sha256
+from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.runtime import cuda
 from dla_toolkit.runtime.arrays import TensorSpec, as_tuple
 from dla_toolkit.runtime.context import Context

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
 from dla_toolkit._util.text import shape_text
 from dla_toolkit.bench.benchmark import Benchmark
 from dla_toolkit.bench.loop import Span
@@ -16,9 +16,9 @@ from dla_toolkit.loadable.manifest import HostPart
 
 MOST_TIMELINE_SUBMISSIONS = 10_000  # Beyond that, Perfetto is slow to open the file.
 
-SWEEP_CSV = files.Kind.marked("sweep as CSV", b"model,precision,", b",status")
-SWEEP_JSON = files.Kind.json("sweep as JSON", "model", "precision", "shapes", "outcome")
-_CONDITIONS = files.Kind.json("conditions", "device", "sha256", "settings", "toolkit")
+SWEEP_CSV = saving.Kind.marked("sweep as CSV", b"model,precision,", b",status")
+SWEEP_JSON = saving.Kind.json("sweep as JSON", "model", "precision", "shapes", "outcome")
+_CONDITIONS = saving.Kind.json("conditions", "device", "sha256", "settings", "toolkit")
 _KEYS = {
     "times": ["startEnqMs", "latencyMs"],
     "output": ["name", "dimensions", "values"],
@@ -146,11 +146,11 @@ class _Tracks:
         return 100 + track
 
 
-def files_of(path: files.StrPath, export: str) -> list[tuple[Path, files.Kind]]:
+def files_of(path: files.StrPath, export: str) -> list[tuple[Path, saving.Kind]]:
     """An export's two files. The one with the conditions is what tells our export from trtexec's."""
     file = files.as_path(path, "output")
-    beside, shape = Path(f"{file}.conditions"), files.Kind.json("export", *_KEYS[export])
-    ours = files.Kind(f"export of the {export}", lambda _: _CONDITIONS.recognises(beside) and shape.recognises(file))
+    beside, shape = Path(f"{file}.conditions"), saving.Kind.json("export", *_KEYS[export])
+    ours = saving.Kind(f"export of the {export}", lambda _: _CONDITIONS.recognises(beside) and shape.recognises(file))
     return [(beside, _CONDITIONS), (file, ours)]
 
 
@@ -158,4 +158,4 @@ def write(path: files.StrPath, export: str, document: Any, result: Benchmark) ->
     """trtexec's shapes have no room for the device and the conditions, so those go in a file beside."""
     (beside, _), (file, kind) = both = files_of(path, export)
     contents = {beside.name: files.to_json(result.report.conditions), file.name: files.to_json(document)}
-    files.write_files(file.parent, contents, lambda: [f.name for f, its in both if its.recognises(f)], kind.name)
+    saving.write_files(file.parent, contents, lambda: [f.name for f, its in both if its.recognises(f)], kind.name)

@@ -21,8 +21,9 @@ from dla_toolkit.compiler.timing.model import HardwareLayer
 from dla_toolkit.compiler.timing.modules import Hardware, choose_hardware
 from dla_toolkit.compiler.timing.report import Estimate, estimate_of
 from dla_toolkit.errors import InputError
-from dla_toolkit.loadable.bundle import Loadable, is_loadable, manifest_path
+from dla_toolkit.loadable.bundle import Loadable, is_loadable
 from dla_toolkit.loadable.manifest import HostPart
+from dla_toolkit.loadable.storage import manifest_path
 
 
 def estimate(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from dla_toolkit.loadable import bundle
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit.loadable.manifest import Binding, DlaPart, HostPart, Interface
 
 
@@ -62,7 +62,7 @@ class Plan:
 
 def describe(part: DlaGraph | HostGraph, file: str, content: bytes) -> DlaPart | HostPart:
     """The part's entry in a manifest or plan.json, where it is stored as `file`."""
-    digest = bundle.sha256(content)
+    digest = sha256(content)
     if isinstance(part, DlaGraph):
         return DlaPart(file=file, sha256=digest, inputs=part.inputs, outputs=part.outputs)
     inputs, outputs = (tuple(str(v.name) for v in side) for side in (part.model.graph.inputs, part.model.graph.outputs))

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from dla_toolkit import __version__
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit._util.options import PYTHON_ONLY, flag, option
 from dla_toolkit.compiler.backends import trtexec
 from dla_toolkit.compiler.headroom.guard import HeadroomRecord
@@ -25,7 +26,7 @@ from dla_toolkit.compiler.report import FitRecord
 from dla_toolkit.compiler.rewrites.dla import rewrite_for_parser
 from dla_toolkit.compiler.validate.equivalence import EquivalenceRecord
 from dla_toolkit.errors import InputError
-from dla_toolkit.loadable import bundle
+from dla_toolkit.loadable import storage
 from dla_toolkit.loadable.manifest import (
     FORMAT_VERSION,
     Accuracy,
@@ -41,7 +42,7 @@ from dla_toolkit.loadable.migration import read_document
 
 log = logging.getLogger(__name__)
 
-PLAN = bundle.FOLDER_PLAN
+PLAN = storage.FOLDER_PLAN
 
 
 class StageRecords(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -100,7 +101,7 @@ class _PlanFile(Record, frozen=True, kw_only=True):
 
 
 def check_destination(folder: Path, inputs: Iterable[object]) -> None:
-    bundle.check_folder(folder, PLAN, inputs)
+    storage.check_folder(folder, PLAN, inputs)
 
 
 def save(prepared: Prepared, folder: Path) -> None:
@@ -119,14 +120,14 @@ def save(prepared: Prepared, folder: Path) -> None:
         parts=tuple(describe(part, name, contents[name]) for name, part in named.items()),
         fp16_layers={name: part.fp16_layers for name, part in on_dla.items()},
         origins={name: _origins(part) for name, part in on_dla.items()},
-        examples_sha256=bundle.sha256(prepared.examples) if prepared.examples else None,
-        trtexec_sha256={name: bundle.sha256(content) for name, content in for_trtexec.items()},
+        examples_sha256=sha256(prepared.examples) if prepared.examples else None,
+        trtexec_sha256={name: sha256(content) for name, content in for_trtexec.items()},
         record=prepared.records,
     )
-    side_files = {bundle.FOLDER_EXAMPLES: prepared.examples, bundle.FOLDER_RECIPES: prepared.recipes}
-    bundle.write_folder(folder, {PLAN: files.to_json(document), **side_files, **contents, **for_trtexec})
+    side_files = {storage.FOLDER_EXAMPLES: prepared.examples, storage.FOLDER_RECIPES: prepared.recipes}
+    storage.write_folder(folder, {PLAN: files.to_json(document), **side_files, **contents, **for_trtexec})
     if cache is not None and any(document.fp16_layers.values()):
-        log.info("The cache cannot keep layers in FP16. With trtexec, use %s.", folder / bundle.PLAN_COMMANDS)
+        log.info("The cache cannot keep layers in FP16. With trtexec, use %s.", folder / storage.PLAN_COMMANDS)
 
 
 def load(folder: Path, keywords: Mapping[str, Any]) -> Prepared:
@@ -134,7 +135,7 @@ def load(folder: Path, keywords: Mapping[str, Any]) -> Prepared:
 
     `keywords` are the model options given now, which may not contradict those that the folder was made with.
     """
-    return files.read_whole([folder / PLAN], lambda: _load(folder, keywords))
+    return saving.read_whole([folder / PLAN], lambda: _load(folder, keywords))
 
 
 def _load(folder: Path, keywords: Mapping[str, Any]) -> Prepared:
@@ -156,9 +157,9 @@ def _load(folder: Path, keywords: Mapping[str, Any]) -> Prepared:
             parts.append(HostGraph(model))
     examples = None
     if document.examples_sha256:
-        examples = bundle.read_bound(files.inside(folder, bundle.FOLDER_EXAMPLES), document.examples_sha256)
+        examples = storage.read_bound(files.inside(folder, storage.FOLDER_EXAMPLES), document.examples_sha256)
     if (int8 := document.record.int8) and not recipes:
-        recipes = bundle.read_bound(files.inside(folder, bundle.FOLDER_RECIPES), int8.recipes_sha256)
+        recipes = storage.read_bound(files.inside(folder, storage.FOLDER_RECIPES), int8.recipes_sha256)
     options = _merge(document, {name: value for name, value in keywords.items() if value is not None}, folder)
     plan = Plan(document.interface, parts, document.jetpack)
     return Prepared(plan, options, document.model, examples, document.record, recipes, folder)
@@ -187,7 +188,7 @@ def _merge(document: _PlanFile, given: Mapping[str, Any], folder: Path) -> Model
 
 def _read_model(path: Path, part: DlaPart | HostPart) -> ir.Model:
     try:
-        model = ir.from_proto(onnx.load_model_from_string(bundle.read_bound(path, part.sha256)))
+        model = ir.from_proto(onnx.load_model_from_string(storage.read_bound(path, part.sha256)))
     except (DecodeError, ir.serde.SerdeError) as error:
         raise InputError(f"{path} is not an ONNX model: {error}") from error
     if any(isinstance(value.const_value, ir.ExternalTensor) for value in model.graph.initializers.values()):

@@ -17,10 +17,10 @@ from dla_toolkit.data.frame import Frame
 from dla_toolkit.data.pixel_range import PixelRangeCheck
 from dla_toolkit.data.resizing import ImageShape, to_input
 from dla_toolkit.errors import InputError
-from dla_toolkit.loadable.bundle import is_stored_examples
 from dla_toolkit.loadable.descriptor import unnamed_inputs_error
 from dla_toolkit.loadable.manifest import Interface, Tensor
 from dla_toolkit.loadable.preprocess import FRAME_CHANNELS
+from dla_toolkit.loadable.storage import is_stored_examples
 from dla_toolkit.packing import as_array
 from dla_toolkit.types import Array, Feeds
 

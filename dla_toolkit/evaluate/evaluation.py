@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from typing_extensions import Unpack
 
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
 from dla_toolkit._util.options import option
 from dla_toolkit._util.progress import track
 from dla_toolkit._util.text import shape_text
@@ -19,10 +19,11 @@ from dla_toolkit.data.samples import folder_files, read_samples
 from dla_toolkit.errors import InputError
 from dla_toolkit.evaluate.page import PAGE, Gallery
 from dla_toolkit.evaluate.report import Evaluation, RanOn, conclude
-from dla_toolkit.loadable.bundle import Loadable, LoadableSource, check_outputs
+from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import Preprocess
+from dla_toolkit.loadable.storage import check_outputs
 from dla_toolkit.loadable.task import DETECTORS, SelectionRule, TaskKind, TaskSpec
 from dla_toolkit.runtime.arrays import as_tuple
 from dla_toolkit.runtime.context import Context
@@ -154,7 +155,7 @@ class Scorer:
         result = conclude(self._tally, self._task, self.interface.preprocess, request.max_drop, ran_on)
         result = replace(result, changed_most=self._gallery.names)
         if request.html is not None:
-            files.write_file(request.html, self._gallery.page(self._name, result).encode(), PAGE)
+            saving.write_file(request.html, self._gallery.page(self._name, result).encode(), PAGE)
         return result
 
     def _split(

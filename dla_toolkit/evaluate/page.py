@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw
 
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
 from dla_toolkit._util.text import html_text
 from dla_toolkit.data import images
 from dla_toolkit.data.resizing import ImageShape
@@ -27,7 +27,7 @@ from dla_toolkit.tasks.metrics import DetectionTally, TaskTally
 from dla_toolkit.tasks.plain import picture_size
 from dla_toolkit.types import Array, Feeds
 
-PAGE = files.Kind.marked("report", b"<!DOCTYPE html>", b"Content-Security-Policy", b"<title>Evaluation of ")
+PAGE = saving.Kind.marked("report", b"<!DOCTYPE html>", b"Content-Security-Policy", b"<title>Evaluation of ")
 
 _SHOWN = 12
 _SIDE = 640

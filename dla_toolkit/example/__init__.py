@@ -8,7 +8,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from PIL import Image
 
-from dla_toolkit._util.files import StrPath, as_path, write_files
+from dla_toolkit._util.files import StrPath, as_path
+from dla_toolkit._util.saving import write_files
 from dla_toolkit.example.classifier import classifier_files
 from dla_toolkit.example.detector import detector_files
 

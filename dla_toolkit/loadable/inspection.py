@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable import schema
-from dla_toolkit.loadable.bundle import Loadable, LoadableSource, sha256
+from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.loadable.container import LoadableFile, read_loadable, version_text
 from dla_toolkit.loadable.descriptor import TensorDescriptor, match
 from dla_toolkit.loadable.manifest import Binding, DlaPart, HostPart, Manifest, Tensor

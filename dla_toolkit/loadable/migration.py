@@ -1,12 +1,12 @@
 """Reads a manifest or plan.json of any released format as one of today's. Only this module knows the old names."""
 
-import hashlib
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from dla_toolkit._util import files
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import FORMAT_VERSION
 
@@ -54,7 +54,7 @@ def _format_1_to_2(document: dict[str, Any]) -> bytes | None:
         entry.update({key: _METHODS.get(entry[key], entry[key]) for key in ("calibration", "weights")})
     options, recipes, cache = int8.pop("options"), [*map(_rename, int8.pop("recipes"))], int8.pop("cache")
     content = files.to_json({"options": options, "recipes": recipes, "calibration_cache": cache})
-    int8["recipes_sha256"] = hashlib.sha256(content).hexdigest()
+    int8["recipes_sha256"] = sha256(content)
     return content
 
 

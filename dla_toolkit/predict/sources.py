@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 from PIL import ExifTags, Image
 
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
 from dla_toolkit._util.progress import track
 from dla_toolkit.data import images
 from dla_toolkit.data.picture_files import count_pages
@@ -36,8 +36,8 @@ def _is_drawing(path: Path) -> bool:
         return picture.getexif().get(ExifTags.Base.Software) == _SOFTWARE
 
 
-_DRAWING = files.Kind("drawing", _is_drawing)
-_RECORDS = files.Kind("predictions", lambda path: files.read_start(path, 32).startswith(b'{"source":'))
+_DRAWING = saving.Kind("drawing", _is_drawing)
+_RECORDS = saving.Kind("predictions", lambda path: files.read_start(path, 32).startswith(b'{"source":'))
 
 
 @dataclass
@@ -74,7 +74,7 @@ def predict_files(predictor: Predictor, source: files.StrPath, output: files.Str
             items, count = _video_items(source, output, stack, summary.drawings, draws)
         else:
             items, count = _picture_items(source, output, predictor.preprocess.white_level, summary.drawings)
-        records = stack.enter_context(files.writing(summary.records, _RECORDS))
+        records = stack.enter_context(saving.open_output(summary.records, _RECORDS))
         ahead, behind = itertools.tee(items)
         results = predictor.map(item.picture for item in ahead)
         for found, item in zip(track(results, "Predicting", count), behind, strict=True):
@@ -99,11 +99,11 @@ def _picture_items(
     names = [path.relative_to(source if source.is_dir() else source.parent) for path in paths]
     targets = [_drawing_paths(output / name, count_pages(path)) for name, path in zip(names, paths, strict=True)]
     drawings += itertools.chain(*targets)
-    files.check_not_inputs(drawings, paths)
+    saving.check_not_inputs(drawings, paths)
     for target, count in collections.Counter(drawings).items():
         if count > 1:
             raise InputError(f"Two pictures would both be drawn as {target}. Rename one.")
-        files.check_file(target, _DRAWING)
+        saving.check_file(target, _DRAWING)
     reader = images.picture_reader(white_level, paths)
 
     def items() -> Iterator[_Item]:
@@ -128,7 +128,7 @@ def save_drawing(picture: Image.Image, path: Path) -> None:
     content, exif = io.BytesIO(), Image.Exif()
     exif[ExifTags.Base.Software] = _SOFTWARE
     picture.save(content, _KEPT_FORMATS[path.suffix.lower()], exif=exif, quality=90, compress_level=1)
-    files.write_file(path, content.getvalue(), _DRAWING)
+    saving.write_file(path, content.getvalue(), _DRAWING)
 
 
 def _video_items(
@@ -137,7 +137,7 @@ def _video_items(
     from dla_toolkit.predict.video import read_video, write_video
 
     drawings.append(target := output / f"{source.stem}.mp4")
-    files.check_not_inputs([target], [source])
+    saving.check_not_inputs([target], [source])
     video = stack.enter_context(read_video(source))
     writer = stack.enter_context(write_video(target, video.rate)) if draws else None
 

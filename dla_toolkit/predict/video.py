@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from dla_toolkit._util import files
+from dla_toolkit._util import saving
 from dla_toolkit.errors import InputError, MachineError
 
 try:
@@ -75,7 +75,7 @@ def read_video(path: Path) -> Iterator[VideoReader]:
 @contextmanager
 def write_video(path: Path, rate: Any) -> Iterator[VideoWriter]:
     """An MP4 file, in the place of nothing but an earlier one of ours."""
-    with files.writing(path, DRAWN_VIDEO) as file, av.open(file, "w", "mp4") as container:
+    with saving.open_output(path, DRAWN_VIDEO) as file, av.open(file, "w", "mp4") as container:
         container.metadata["comment"] = _SIGNATURE
         writer = VideoWriter(container, rate)
         yield writer
@@ -95,4 +95,4 @@ def _is_drawn(path: Path) -> bool:
         return bool(video.stream.container.metadata.get("comment") == _SIGNATURE)
 
 
-DRAWN_VIDEO = files.Kind("drawn video", _is_drawn)
+DRAWN_VIDEO = saving.Kind("drawn video", _is_drawn)

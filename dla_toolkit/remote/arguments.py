@@ -9,8 +9,9 @@ from dla_toolkit._util import files
 from dla_toolkit.data import batches
 from dla_toolkit.data.samples import folder_files
 from dla_toolkit.errors import InputError
-from dla_toolkit.loadable.bundle import FOLDER_EXAMPLES, FOLDER_PLAN, FOLDER_RECIPES, Loadable, LoadableSource
+from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.loadable.calibration_cache import read_cache
+from dla_toolkit.loadable.storage import FOLDER_EXAMPLES, FOLDER_PLAN, FOLDER_RECIPES
 from dla_toolkit.packing import as_array
 from dla_toolkit.remote.client import Upload
 from dla_toolkit.remote.wire import transform

@@ -18,13 +18,13 @@ import msgspec
 from dla_toolkit import __version__, system
 from dla_toolkit._util import files
 from dla_toolkit._util.children import ChildExit
+from dla_toolkit._util.hashing import pieces_of, sha256
 from dla_toolkit._util.options import spelling_environment
 from dla_toolkit._util.progress import Activity, activity
 from dla_toolkit._util.text import bytes_text
 from dla_toolkit.errors import DlaError, InputError, MachineError, RemoteError
 from dla_toolkit.remote import supervisor, wire
 from dla_toolkit.remote.link import Link, WorkEndedError, check_destination
-from dla_toolkit.remote.store import digest_of, pieces_of
 from dla_toolkit.remote.wire import KIND
 
 log = logging.getLogger(__name__)
@@ -256,7 +256,7 @@ class _Caller(wire.Peer):
     def _offer(self, content: Path | bytes) -> str:
         if isinstance(content, Path) and not content.is_file():
             raise InputError(f"{content} {'is not a regular file' if content.exists() else 'does not exist'}.")
-        digest = digest_of(content)
+        digest = sha256(content)
         self._offered[digest] = content, len(content) if isinstance(content, bytes) else content.stat().st_size
         return digest
 

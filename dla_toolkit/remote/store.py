@@ -5,33 +5,13 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from dla_toolkit.errors import InputError
+from dla_toolkit._util.hashing import sha256
 
 LIMIT_VARIABLE = "DLA_TOOLKIT_REMOTE_CACHE_MIB"
 DEFAULT_LIMIT_MIB = 2048
-PIECE_BYTES = 1 << 18
-
-
-def pieces_of(content: Path | bytes) -> Iterator[bytes]:
-    if isinstance(content, bytes):
-        yield from (content[start : start + PIECE_BYTES] for start in range(0, len(content), PIECE_BYTES))
-        return
-    try:
-        with content.open("rb") as file:
-            while piece := file.read(PIECE_BYTES):
-                yield piece
-    except OSError as error:
-        raise InputError(f"Cannot read {content}: {error.strerror}.") from error
-
-
-def digest_of(content: Path | bytes) -> str:
-    digest = hashlib.sha256()
-    for piece in pieces_of(content):
-        digest.update(piece)
-    return digest.hexdigest()
 
 
 class Store:
@@ -60,7 +40,7 @@ class Store:
             os.link(self._kept / digest, self.held(digest))
         except FileNotFoundError:
             return False
-        if digest_of(self.held(digest)) != digest:
+        if sha256(self.held(digest)) != digest:
             self.held(digest).unlink()
             (self._kept / digest).unlink(missing_ok=True)
             return False

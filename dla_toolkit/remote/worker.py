@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import logging
 import os
 import re
@@ -19,10 +18,11 @@ from typing import Any, get_type_hints
 
 import msgspec
 
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit._util.options import spelt_as_flags, spelt_as_keys
 from dla_toolkit.errors import DlaError, InputError, MachineError
 from dla_toolkit.remote import wire
-from dla_toolkit.remote.store import Store, pieces_of
+from dla_toolkit.remote.store import Store
 from dla_toolkit.remote.wire import KIND
 
 _EVICT_EVERY_BYTES = 64 << 20
@@ -139,7 +139,7 @@ class _Worker(wire.Peer):
             return super()._decode_other(value)
         theirs = PurePosixPath(value["path"])
         folder = "" if str(theirs.parent) == "." else str(theirs.parent / "_")[:-1]
-        key = hashlib.sha256(folder.encode()).hexdigest()[:16]
+        key = sha256(folder.encode())[:16]
         self._folders[key] = folder
         path = self._files / key / theirs.name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -160,7 +160,7 @@ class _Worker(wire.Peer):
 
 def keep(content: bytes) -> None:
     """For a function that the worker calls: stores a result, so that passing it back costs nothing."""
-    Store(Path.cwd()).add(pieces_of(content))
+    Store(Path.cwd()).add([content])
 
 
 def kept_folder(name: str) -> Path:

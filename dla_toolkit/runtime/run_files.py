@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
 from dla_toolkit._util.progress import track
 from dla_toolkit.data import arrays
 from dla_toolkit.data.samples import Samples, read_samples
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MARK = b"Outputs of dla_toolkit run"
-RUN_FILE = files.Kind("output of run", lambda path: arrays.archive_comment(path) == _MARK)
+RUN_FILE = saving.Kind("output of run", lambda path: arrays.archive_comment(path) == _MARK)
 
 
 class RunOutputs(dict[str, Array]):
@@ -42,7 +42,7 @@ class RunOutputs(dict[str, Array]):
         if arrays.NAMES_KEY in self:
             raise InputError(f"An output is called {arrays.NAMES_KEY}, which the archive keeps for itself. Rename it.")
         names = {arrays.NAMES_KEY: np.array(self.names)} if with_names else {}
-        files.write_file(path, arrays.archive_bytes({**self, **names}, _MARK), RUN_FILE)
+        saving.write_file(path, arrays.archive_bytes({**self, **names}, _MARK), RUN_FILE)
 
 
 def run_loadable(

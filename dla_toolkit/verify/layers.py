@@ -28,9 +28,10 @@ from dla_toolkit.compiler.timing.report import estimate_of
 from dla_toolkit.data.examples import Examples
 from dla_toolkit.data.samples import read_samples
 from dla_toolkit.errors import InputError
-from dla_toolkit.loadable.bundle import FOLDER_RECIPES, Loadable, LoadableSource
+from dla_toolkit.loadable.bundle import Loadable, LoadableSource
 from dla_toolkit.loadable.manifest import RecipeFile
 from dla_toolkit.loadable.preprocess import Preprocess
+from dla_toolkit.loadable.storage import FOLDER_RECIPES
 from dla_toolkit.runtime.run_files import with_preprocess
 from dla_toolkit.types import Feeds
 

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from dla_toolkit import InputError, MachineError
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
 
 OLD = {"a": b"old a", "b": b"old b", "gone": b"old gone"}
 NEW = {"a": b"new a", "b": b"new b", "added": b"new added"}
@@ -15,7 +15,7 @@ def contents(folder):
 
 
 def write(folder, new):
-    files.write_files(folder, new, lambda: OLD, "output")
+    saving.write_files(folder, new, lambda: OLD, "output")
 
 
 def test_files_are_replaced_together_and_others_stay(tmp_path):
@@ -32,7 +32,7 @@ def test_files_are_replaced_together_and_others_stay(tmp_path):
 @pytest.mark.parametrize("has_links", [False, True])
 def test_ctrl_c_at_any_rename_leaves_the_previous_files(tmp_path, monkeypatch, step, after_it, has_links):
     write(tmp_path, OLD)
-    calls, replace = iter(range(99)), files.Path.replace
+    calls, replace = iter(range(99)), saving.Path.replace
 
     def interrupted(path, target):
         is_now = next(calls) == step
@@ -44,7 +44,7 @@ def test_ctrl_c_at_any_rename_leaves_the_previous_files(tmp_path, monkeypatch, s
     def no_link(*_):
         raise OSError(errno.EPERM, "as on FAT")
 
-    monkeypatch.setattr(files.Path, "replace", interrupted)
+    monkeypatch.setattr(saving.Path, "replace", interrupted)
     if not has_links:
         monkeypatch.setattr(os, "link", no_link)
     with pytest.raises(KeyboardInterrupt):
@@ -80,3 +80,18 @@ def test_oversized_and_deeply_nested_text_is_refused(tmp_path):
     (tmp_path / "deep").write_text("[" * 200_000)
     with pytest.raises(InputError, match="not valid"):
         files.read_json(tmp_path / "deep", "manifest", list)
+
+
+def test_one_file_is_written_without_listing_its_folder_and_after_a_killed_writer(tmp_path, monkeypatch):
+    """Or drawing on every picture of a data set would take time by the square of their number."""
+    kind = saving.Kind.marked("note", b"ours")
+    with monkeypatch.context() as killed:
+        killed.setattr(saving.Path, "replace", lambda *_: None)
+        killed.setattr(saving.Path, "unlink", lambda *_, **__: None)
+        saving.write_file(tmp_path / "lost", b"ours, never in place", kind)
+    assert len(contents(tmp_path)) == 1
+    with monkeypatch.context() as blind:
+        blind.delattr(os, "listdir")
+        blind.delattr(os, "scandir")
+        saving.write_file(tmp_path / "a", b"ours", kind)
+    assert contents(tmp_path) == {"a": b"ours"}

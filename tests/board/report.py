@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from dla_toolkit import __version__, system
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
 from dla_toolkit._util.text import plural
 from tests.board.answers import SERIOUS, TIMING_FIT
 
@@ -66,7 +66,7 @@ class Report:
             check["answers"] = scrubbed({answer.name: answer.value for answer in answers})
         if fit := check.get("answers", {}).get(TIMING_FIT):
             self.timing_path = self.path.with_suffix(".timing.json")
-            files.write_file(self.timing_path, files.to_json(fit), files.Kind.json("timing parameters", "probe_ms"))
+            saving.write_file(self.timing_path, files.to_json(fit), saving.Kind.json("timing parameters", "probe_ms"))
         if not report.passed:
             crash = getattr(report.longrepr, "reprcrash", None)
             text = report.longrepr[2] if report.skipped else crash.message if crash else str(report.longrepr)
@@ -113,6 +113,6 @@ class Report:
             "disagreements": self.sorted_disagreements(),
             "checks": self.checks,
         }
-        files.write_file(
-            self.path, files.to_json(document), files.Kind.marked("board report", b'"finished"', b'"machine"')
+        saving.write_file(
+            self.path, files.to_json(document), saving.Kind.marked("board report", b'"finished"', b'"machine"')
         )

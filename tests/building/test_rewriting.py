@@ -12,6 +12,8 @@ import pytest
 from msgspec.structs import replace
 
 from dla_toolkit import InputError, Loadable, build_loadable
+from dla_toolkit._util import saving
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit.data.arrays import archive_bytes
 from dla_toolkit.loadable import bundle
 from tests import models
@@ -48,9 +50,9 @@ def before_each(operations, action):
 def varied(loadable, mark, *, examples=True):
     """Another build of the same shape, whose every file differs."""
     contents = tuple(content + mark for content in loadable.contents)
-    parts = tuple(replace(p, sha256=bundle.sha256(c)) for p, c in zip(loadable.manifest.parts, contents, strict=True))
+    parts = tuple(replace(p, sha256=sha256(c)) for p, c in zip(loadable.manifest.parts, contents, strict=True))
     stored = archive_bytes({"expected/0/y": list(mark)}) if examples else None
-    manifest = replace(loadable.manifest, parts=parts, examples_sha256=stored and bundle.sha256(stored))
+    manifest = replace(loadable.manifest, parts=parts, examples_sha256=stored and sha256(stored))
     return Loadable(contents, manifest, built_examples=stored)
 
 
@@ -98,7 +100,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_blocks_nothing(tmp_pat
     if old:
         builds[old].save(f"{live}/{name}")
     builds["c"].save(f"{tmp_path}/clean/{name}")
-    swap = bundle.files._swap
+    swap = saving._swap
 
     def swap_then_ctrl_c(*arguments):
         swap(*arguments)
@@ -111,7 +113,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_blocks_nothing(tmp_pat
         contextlib.suppress(KeyboardInterrupt),
         before_each(WRITES, lambda: shutil.copytree(live, tmp_path / str(next(numbers)))),
     ):
-        patch.setattr(bundle.files, "_swap", swap_then_ctrl_c)
+        patch.setattr(saving, "_swap", swap_then_ctrl_c)
         builds[new].save(f"{live}/{name}")
     states = [essence(builds.get(old)), essence(builds[new])]
     assert found_at(live / name) == states[not is_undone]

@@ -14,12 +14,13 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from dla_toolkit import errors
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit.compiler.backends import tensorrt
 from dla_toolkit.compiler.backends.tensorrt.messages import read_causes
 from dla_toolkit.loadable.bundle import Loadable
 from dla_toolkit.remote import wire
 from dla_toolkit.remote.client import Upload, _Caller
-from dla_toolkit.remote.store import LIMIT_VARIABLE, Store, digest_of
+from dla_toolkit.remote.store import LIMIT_VARIABLE, Store
 from dla_toolkit.types import Array
 
 
@@ -121,7 +122,7 @@ def test_the_store_evicts_what_was_used_longest_ago_and_distrusts_what_it_has(tm
     newest = store.add([b"c" * 300_000, b"c" * 100_000])
     store.release()
     assert {path.name for path in kept.iterdir()} == {used, newest}
-    assert newest == digest_of(b"c" * 400_000)
+    assert newest == sha256(b"c" * 400_000)
 
     (kept / used).write_bytes(b"damaged")
     assert not store.hold(used)

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from dla_toolkit import Context, InputError, Loadable, MachineError, Pool, system, virtual
-from dla_toolkit.loadable.bundle import sha256
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit.runtime import driver
 from tests.conformance.impostor import stamp_as_real
 from tests.runtime.models import pair, same, sample

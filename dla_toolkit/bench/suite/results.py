@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from msgspec.structs import replace
 
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
 from dla_toolkit._util.text import printable
 from dla_toolkit.bench.job import JobOutcome
 from dla_toolkit.errors import InputError
@@ -61,8 +61,8 @@ class Results(Record, frozen=True, kw_only=True):
         return xml
 
 
-RESULTS_FILE = files.Kind("suite results", Results.read)
-JUNIT_FILE = files.Kind.marked("JUnit report", b"<testsuites><testsuite ", b' name="dla_toolkit"')
+RESULTS_FILE = saving.Kind("suite results", Results.read)
+JUNIT_FILE = saving.Kind.marked("JUnit report", b"<testsuites><testsuite ", b' name="dla_toolkit"')
 
 
 def merge_results(paths: Iterable[files.StrPath]) -> Results:

@@ -17,7 +17,8 @@ import msgspec
 from typing_extensions import Unpack
 
 from dla_toolkit import system
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit._util.options import option, option_name, spelt_as_keys
 from dla_toolkit._util.text import names_text
 from dla_toolkit._util.values import from_keywords
@@ -27,8 +28,9 @@ from dla_toolkit.bench.suite.boards import Fleet, Remotes, open_fleet
 from dla_toolkit.bench.suite.file import CaseRun, Download, Source, Suite, read_suite
 from dla_toolkit.bench.suite.results import RESULTS_FILE, CaseResult, Results
 from dla_toolkit.errors import DlaError, InputError, MachineError, RemoteError
-from dla_toolkit.loadable.bundle import check_outputs, is_loadable, sha256
+from dla_toolkit.loadable.bundle import is_loadable
 from dla_toolkit.loadable.manifest import Record
+from dla_toolkit.loadable.storage import check_outputs
 from dla_toolkit.remote.client import Remote
 
 log = logging.getLogger(__name__)
@@ -130,12 +132,12 @@ def run_suite(
             for case in cases:
                 finished[case.id] = case
                 if partial:
-                    files.write_file(partial, files.to_json(Results(cases=tuple(finished.values()))), RESULTS_FILE)
+                    saving.write_file(partial, files.to_json(Results(cases=tuple(finished.values()))), RESULTS_FILE)
     results = Results(cases=tuple(finished[run.id] for run in runs))
     if output and partial:
-        files.write_file(output, files.to_json(results), RESULTS_FILE)
+        saving.write_file(output, files.to_json(results), RESULTS_FILE)
         if not runner.has_lost_cases:  # Else running it again takes up only those.
-            files.write_file(partial, None, RESULTS_FILE)
+            saving.write_file(partial, None, RESULTS_FILE)
     return results
 
 
@@ -278,7 +280,7 @@ def fetch(download: Download, cache: Path) -> Path:
         raise InputError(f"Cannot download {download.url}: {error}.") from error
     if sha256(content) != wanted:
         raise InputError(f"{download.url} has the SHA-256 {sha256(content)}, not {wanted}.")
-    files.write_file(path, content, files.Kind("download", lambda _: True))  # Named so, any file is a damaged one.
+    saving.write_file(path, content, saving.Kind("download", lambda _: True))  # Named so, any file is a damaged one.
     return path
 
 

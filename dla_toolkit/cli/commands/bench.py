@@ -100,7 +100,7 @@ def command(source: str, inputs: tuple[str, ...], remote: str | None, as_json: b
 def _check_outputs(exports: dict[str, str], sweep: dict[str, Any], read: list[Any], options: dict[str, Any]) -> None:
     from dla_toolkit._util import files
     from dla_toolkit.bench import exports as shapes
-    from dla_toolkit.loadable.bundle import check_outputs, files_of
+    from dla_toolkit.loadable.storage import check_outputs, files_of
 
     outputs = [output for kind, path in exports.items() for output in shapes.files_of(path, kind)]
     outputs += [(sweep["export_csv"], shapes.SWEEP_CSV), (sweep["export_json"], shapes.SWEEP_JSON)]
@@ -150,7 +150,7 @@ def _report(result: "Benchmark", exports: dict[str, str], dumps: list[str], deta
 
 def _sweep(source: str, timing: dict[str, Any], build: Any, remote: str | None, as_json: bool, **given: Any) -> None:
     from dla_toolkit import sweep
-    from dla_toolkit._util import files
+    from dla_toolkit._util import files, saving
     from dla_toolkit.bench.exports import SWEEP_CSV, SWEEP_JSON
     from dla_toolkit.bench.sweeps import points_csv
     from dla_toolkit.compiler.options import parse_shapes
@@ -174,7 +174,7 @@ def _sweep(source: str, timing: dict[str, Any], build: Any, remote: str | None, 
         click.echo(point.line(), err=as_json)
         for path in filter(None, writers):
             as_bytes, kind = writers[path]
-            files.write_file(path, as_bytes(points), kind)
+            saving.write_file(path, as_bytes(points), kind)
     reports = [point.outcome.report for point in points if point.outcome.report]
     if as_json:
         print_json(points)

@@ -41,7 +41,7 @@ from dla_toolkit.errors import InputError
 @output_options
 def command(loadable: str, inputs: tuple[str, ...], output: str, as_json: bool, **options: Any) -> None:
     from dla_toolkit import Context, run_loadable
-    from dla_toolkit.loadable.bundle import check_outputs
+    from dla_toolkit.loadable.storage import check_outputs
     from dla_toolkit.runtime.options import BY_NAME
     from dla_toolkit.runtime.run_files import RUN_FILE
 

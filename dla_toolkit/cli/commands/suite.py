@@ -53,9 +53,9 @@ def command(
 ) -> None:
     """Build, verify and time the cases of a TOML or JSON file."""
     from dla_toolkit import list_suite, merge_results, run_suite
-    from dla_toolkit._util import files
+    from dla_toolkit._util import files, saving
     from dla_toolkit.bench.suite.results import JUNIT_FILE, RESULTS_FILE, Results
-    from dla_toolkit.loadable.bundle import check_outputs
+    from dla_toolkit.loadable.storage import check_outputs
 
     if len(paths) > 1 and not merge:
         raise InputError("Give one suite file, or --merge with results files.")
@@ -71,9 +71,9 @@ def command(
     if before:
         results = results.against(before, max_regression)
     if output:
-        files.write_file(output, files.to_json(results), RESULTS_FILE)
+        saving.write_file(output, files.to_json(results), RESULTS_FILE)
     if junit:
-        files.write_file(junit, results.junit(), JUNIT_FILE)
+        saving.write_file(junit, results.junit(), JUNIT_FILE)
     if as_json:
         print_json(results)
     else:

@@ -50,11 +50,11 @@ _COLUMNS = {
 def command(loadable: str, layers: bool, html: str | None, as_json: bool, **options: Any) -> None:
     """Compare a loadable with NumPy (the sample), the examples stored at build time, or the ONNX model."""
     from dla_toolkit import verify_loadable
-    from dla_toolkit._util import files
-    from dla_toolkit.loadable.bundle import check_outputs
+    from dla_toolkit._util import saving
+    from dla_toolkit.loadable.storage import check_outputs
 
     preprocess = take_preprocess(options)
-    page = files.Kind.marked("report", b"<!DOCTYPE html>", b"Content-Security-Policy", b"<title>INT8 error: ")
+    page = saving.Kind.marked("report", b"<!DOCTYPE html>", b"Content-Security-Policy", b"<title>INT8 error: ")
     check_outputs([(html, page)], [loadable, *(options[name] for name in ("model", "data", "prepared", "scales"))])
     result = verify_loadable(loadable, preprocess=preprocess, **options)
     report = None
@@ -63,7 +63,7 @@ def command(loadable: str, layers: bool, html: str | None, as_json: bool, **opti
 
         report = explain_layers(loadable, options["model"], options["data"], preprocess=preprocess)
         if html:
-            files.write_file(html, report.html().encode(), page)
+            saving.write_file(html, report.html().encode(), page)
     if as_json:
         print_json({**vars(result), "layers": report})
     else:

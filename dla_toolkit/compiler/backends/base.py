@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from dla_toolkit import __version__
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit._util.options import flag, option
 from dla_toolkit.compiler.backends.names import as_the_device_sees_it, with_device_names
 from dla_toolkit.compiler.ir.serialization import serialize
@@ -17,7 +18,6 @@ from dla_toolkit.compiler.rules.findings import findings_text
 from dla_toolkit.compiler.rules.whole import judge_whole
 from dla_toolkit.compiler.timing.layers import hardware_layers
 from dla_toolkit.errors import DoesNotFitError
-from dla_toolkit.loadable import bundle
 from dla_toolkit.loadable.bundle import Loadable
 from dla_toolkit.loadable.manifest import Accuracy, BackendName, BuildInfo, Int8Record, Manifest, Workaround
 
@@ -82,7 +82,7 @@ def compile_plan(
         jetpack=plan.jetpack,
         workarounds=tuple(workarounds),
     )
-    digest = bundle.sha256(examples) if examples else None
+    digest = sha256(examples) if examples else None
     manifest = Manifest(
         interface=plan.interface,
         parts=tuple(parts),

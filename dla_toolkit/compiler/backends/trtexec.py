@@ -14,8 +14,8 @@ from dla_toolkit.compiler.numerics.int8_model import int8_policy
 from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.rules import Target
-from dla_toolkit.loadable.bundle import PLAN_CACHE, PLAN_COMMANDS, PLAN_TRTEXEC
 from dla_toolkit.loadable.calibration_cache import format_cache
+from dla_toolkit.loadable.storage import PLAN_CACHE, PLAN_COMMANDS, PLAN_TRTEXEC
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_./-]+")
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from dla_toolkit._util import files
+from dla_toolkit._util.hashing import sha256
 from dla_toolkit._util.options import option
 from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.ir.query import name_of, static_shape
@@ -34,7 +35,6 @@ from dla_toolkit.compiler.quantize.trade import Quantization, Trade
 from dla_toolkit.data.samples import read_samples
 from dla_toolkit.data.synthetic import Pattern, input_bounds
 from dla_toolkit.errors import DoesNotFitError, InputError
-from dla_toolkit.loadable.bundle import sha256
 from dla_toolkit.loadable.manifest import CalibrationMethod, Int8Record, RecipeFile, TradePoint
 from dla_toolkit.types import Feeds
 

@@ -5,7 +5,7 @@ import logging
 from functools import cached_property
 from pathlib import Path
 
-from dla_toolkit._util import files
+from dla_toolkit._util import files, saving
 from dla_toolkit._util.options import option
 from dla_toolkit.compiler.backends.base import Toolchain
 from dla_toolkit.compiler.backends.tensorrt import dialects, installation, messages, process
@@ -119,6 +119,8 @@ def write_timing_cache(path: Path, content: bytes | None) -> None:
         return
     try:
         # TensorRT accepted what was there, so that had this header. Another build may have saved its own since.
-        files.write_file(path, content, files.Kind("timing cache", lambda _: files.read_start(path, 4) == content[:4]))
+        saving.write_file(
+            path, content, saving.Kind("timing cache", lambda _: files.read_start(path, 4) == content[:4])
+        )
     except DlaError as error:
         log.warning("The timing cache was not saved. %s", error)
