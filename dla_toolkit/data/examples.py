@@ -84,6 +84,15 @@ class Examples:
             raise InputError(f"The stored examples are damaged ({error}). Build again.") from error
 
 
+def saturated(values: Array, step: float) -> Array:
+    """The values within the range of an INT8 tensor that has this step. With a step of 0 they stay as they are.
+
+    An output that only the host reads may saturate by design, where a Sigmoid is flat. So does its reference: the
+    clipping would otherwise hide every other error. What the clipping costs shows in the model's own outputs.
+    """
+    return np.clip(values, -128 * step, 127 * step) if step else values
+
+
 def thinned(array: Array, most: int) -> Array:
     """At most `most` values of the array, on an even grid that includes both ends of each axis."""
     sides = list(array.shape)

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from dla_toolkit.data.examples import Example, Examples, on_grid
+from dla_toolkit.data.examples import Example, Examples, on_grid, saturated
 from dla_toolkit.loadable.manifest import DlaPart, Manifest
 from dla_toolkit.measure import (
     POOR_DB,
@@ -72,6 +72,8 @@ class Standard:
     """Whether the build was judged as it was made, so that its simulation may set a low bar."""
     is_inner: bool = False
     """Whether it only leads to what the user reads, and so may be as poor as it was in a sound build."""
+    saturates: bool = False
+    """Whether its references are clipped to its INT8 range, as those of every inner tensor are."""
 
     @classmethod
     def of(
@@ -84,8 +86,17 @@ class Standard:
         figures = (examples.simulated_db.get(name), examples.simulated_slice_db.get(name)) if examples else (None, None)
         if manifest and manifest.accuracy and (built := manifest.accuracy.tensors.get(name)):
             built_db = None if manifest.accuracy.is_synthetic and is_int8 else built.median_db
-            selected, is_inner = built.role == "selected", built.role == "inner" and not manifest.accuracy.fault
-            return cls(is_int8, step, built.working_range, selected, built_db, *figures, True, is_inner)
+            return cls(
+                is_int8,
+                step,
+                built.working_range,
+                built.role == "selected",
+                built_db,
+                *figures,
+                is_known_sound=True,
+                is_inner=built.role == "inner" and not manifest.accuracy.fault,
+                saturates=built.role == "inner",
+            )
         spec = next((spec for spec in (manifest.interface.outputs if manifest else ()) if spec.name == name), None)
         is_discrete = spec is not None and (None in spec.shape or np.dtype(spec.dtype).kind != "f")
         selected = name not in steps and (is_discrete or (examples is not None and figures[0] is None))
@@ -133,6 +144,8 @@ class Comparison:
         self._is_not_finite |= is_newly_not_finite(wanted, result)
         if built is not None:
             self._compare_models(built, on_grid(wanted, built.shape))
+        if self._standard.saturates:
+            wanted = saturated(wanted, self._standard.step)
         is_stored = simulated is not None and wanted.shape == simulated.shape != result.shape
         self._is_thinned |= is_stored
         self._device.add(wanted, on_grid(result, wanted.shape) if is_stored else result)

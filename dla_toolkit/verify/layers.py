@@ -16,8 +16,6 @@ from dla_toolkit._util.text import decibels_text, html_text, plural, shape_text
 from dla_toolkit.compiler import pipeline
 from dla_toolkit.compiler.estimating import stored_layers
 from dla_toolkit.compiler.frontend.pytorch import exported_for
-from dla_toolkit.compiler.ir.query import origins
-from dla_toolkit.compiler.numerics.int8_model import layer_nodes
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES
@@ -45,7 +43,7 @@ _NOISE_CONTRAST = 0.5
 def explain_layers(
     loadable: LoadableSource, model: Any, data: Any = None, *, preprocess: Preprocess | str | None = None
 ) -> "LayerReport":
-    """Rank an INT8 build's layers by the error that each alone causes, and count clipping in each tensor.
+    """Rank an INT8 build's layers by the error that each alone causes in what the task reads, and count clipping.
 
     `model` is the ONNX model that it was built from. `data` takes the forms that calibration data takes; without it,
     synthetic inputs or any stored samples are used. `preprocess` is for pictures, if the build was given none.
@@ -71,19 +69,10 @@ def explain_layers(
     plan.interface = with_preprocess(plan.interface, preprocess)
     samples, inputs = _samples(opened, plan, data)
     ranges = opened.manifest.accuracy.working_ranges if opened.manifest.accuracy else {}
-    found = explain(plan, stored.recipes, opened.manifest.int8.weights, samples, ranges)
+    found = explain(plan, job.options, stored.recipes, opened.manifest.int8.weights, samples, ranges)
     shares = _time_shares(opened)
     found = replace(found, layers=[replace(row, time_share=shares.get(row.name)) for row in found.layers])
-    return LayerReport(**vars(found), loadable=opened.name, inputs=inputs, pins=_pins(plan, found.layers))
-
-
-def _pins(plan: Plan, layers: Sequence[LayerRow]) -> tuple[str, ...]:
-    """The worst INT8 layer and its readers: its result is rounded unless they are all in FP16."""
-    worst = next((row.name for row in layers if row.precision == "int8" and row.operators != "input"), None)
-    nodes = (node for node in plan.dla_nodes if origins(node)[0] == worst)
-    layer = [member for node in nodes for member in layer_nodes(node)]
-    readers = (reader for node in layer for reader in node.successors())
-    return tuple(dict.fromkeys(origins(node)[0] for node in (*layer, *readers)))
+    return LayerReport(**vars(found), loadable=opened.name, inputs=inputs)
 
 
 def _time_shares(loadable: Loadable) -> dict[str, float]:
@@ -114,13 +103,16 @@ class LayerReport(Explanation):
 
     loadable: str
     inputs: str
-    pins: tuple[str, ...] = ()
-    """The layers to keep in FP16, so that the worst one no longer adds its error."""
     device: str = "simulation"
 
+    @property
+    def worst(self) -> LayerRow | None:
+        """The worst layer that can be kept in FP16."""
+        return next((row for row in self.layers if row.pins), None)
+
     def pins_option(self) -> str:
-        """The pins as an option to paste into a shell."""
-        escaped = (re.sub(r"([,\\\s])", r"\\\1", name) for name in self.pins)
+        """The worst layer's pins as an option to paste into a shell."""
+        escaped = (re.sub(r"([,\\\s])", r"\\\1", name) for name in (self.worst.pins if self.worst else ()))
         return f"{flag('layer_precision')} {shlex.quote(','.join(f'{name}:fp16' for name in escaped))}"
 
     def tables(self) -> list[tuple[str, Sequence[str], list[Sequence[str]]]]:
@@ -131,8 +123,8 @@ class LayerReport(Explanation):
                 row.precision,
                 f"{row.error_share:.1%}",
                 *map(decibels_text, (row.sqnr_db, row.weights_sqnr_db, row.result_sqnr_db)),
-                f"{row.work_share:.1%}",
                 "" if row.time_share is None else f"{row.time_share:.1%}",
+                "" if row.pins_ms is None else f"{row.pins_ms:+.3f} ms",
             )
             for row in self.layers
         ]
@@ -157,8 +149,8 @@ class LayerReport(Explanation):
                     "SQNR alone",
                     "from weights",
                     "from output",
-                    "work",
                     "est. time",
+                    "FP16 adds",
                 ),
                 layers,
             ),

@@ -11,6 +11,8 @@ from PIL import Image
 
 import dla_toolkit
 from dla_toolkit.cli.commands.verify import command
+from dla_toolkit.compiler.execute.plan import PlanRunner
+from dla_toolkit.compiler.quantize.objective.loss import Objective
 from dla_toolkit.errors import InputError
 from tests.command import toolkit_json
 from tests.quantize import nets
@@ -43,7 +45,32 @@ def test_the_fragile_layer_ranks_first_and_the_shares_add_up_to_the_real_error(m
     (measured,) = dla_toolkit.verify_loadable(loadable, model, data=samples).checks[0].tensors
     assert report.outputs[measured.name] == pytest.approx(measured.sqnr_db, abs=0.2)
     together = -10 * np.log10(sum(10 ** (-row.sqnr_db / 10) for row in report.layers if row.sqnr_db))
-    assert together == pytest.approx(measured.sqnr_db, abs=2)
+    plan, feeds = nets.float_plan(model), [{"x": x[None]} for x in samples]
+    with dla_toolkit.Context(loadable) as context:
+        losses = Objective(plan, feeds).losses(map(PlanRunner(plan), feeds), map(context.trace, feeds))
+    assert together == pytest.approx(-10 * np.log10(losses.mean()), abs=2)
+
+
+def test_a_layer_whose_error_nobody_reads_does_not_lead():
+    """A class that never fires has the poorest SQNR, and its Sigmoid hides all of that."""
+    net, x = nets.start()
+    features = net.Relu(net.conv(x, 8, 3, **SAME))
+    hopeless = named(net.Conv(features, net.weights(4, 8, 1, 1) / 8, np.full(4, -30, np.float32)), "silent")
+    model = nets.finish(net, named(net.conv(features, 4), "read"), named(net.Sigmoid(hopeless), "scores"))
+    loadable = build(model, repair=False, allow_host=True, layer_precision=["scores_layer:fp32"], output_format="chw32")
+    report = dla_toolkit.explain_layers(loadable, model, data(4))
+    assert report.outputs["read"] > report.outputs["silent"] + 10
+    assert next(row.error_share for row in report.layers if row.name == "silent_layer") < 0.01
+
+
+def test_pins_cost_what_is_estimated_for_the_build_with_them(model, loadable):
+    report = dla_toolkit.explain_layers(loadable, model, data(4))
+    assert report.worst is report.layers[0]
+    for row in (report.worst, *(row for row in report.layers if row.operators == "input")):
+        pinned = build(model, repair=False, layer_precision=dict.fromkeys(row.pins, "fp16"))
+        assert row.pins_ms == pytest.approx(pinned.manifest.int8.ms - loadable.manifest.int8.ms)
+        after = dla_toolkit.explain_layers(pinned, model, data(4))
+        assert next(each.error_share for each in after.layers if each.name == row.name) == 0
 
 
 def test_clipping_is_counted_over_all_samples(model, loadable):

@@ -151,6 +151,32 @@ def test_a_device_that_rounds_otherwise_passes(large_map, monkeypatch):
     assert on_a_device(rounded, large_map, monkeypatch)
 
 
+@pytest.fixture(scope="module")
+def saturating():
+    """Two of its logits lie mostly far below where the Sigmoid is flat, and there the DLA's output is clipped."""
+    weights = np.random.default_rng(0).standard_normal((4, 3, 1, 1), np.float32) * np.float32(
+        [[[[1]]], [[[1]]], [[[9]]], [[[9]]]]
+    )
+    body = "raw = Conv(x, w, bias) y = Sigmoid(raw)"
+    model = export(f"(float[1,3,32,32] x) => (y) {{ {body} }}", w=weights, bias=np.float32([-6, -6, -60, -60]))
+    options = {"allow_host": True, "layer_precision": ["Sigmoid*:fp32"], "output_format": "chw32"}
+    return build_loadable(model, precision="int8", calibration_data=FRAMES, **options)
+
+
+def test_an_output_that_saturates_by_design_is_held_to_a_reference_that_does(saturating, monkeypatch):
+    (binding,) = saturating.manifest.parts[0].outputs
+    inner, _ = verify_loadable(saturating).checks[0].tensors
+    assert (inner.name, inner.verdict) == ("raw/rescaled", "pass")
+    assert min(inner.sqnr_db, inner.required_db + 12, saturating.manifest.accuracy.tensors[inner.name].median_db) > 20
+
+    def with_a_wrong_gain(*given, trace=Context.trace):
+        found = trace(*given)
+        return {**found, binding.name: found[binding.name] * np.float32([0.85, 1, 1, 1])[:, None, None]}
+
+    monkeypatch.setattr(Context, "trace", with_a_wrong_gain)
+    assert verify_loadable(saturating).checks[0].tensors[0].verdict == "fail"
+
+
 def test_what_a_host_part_selects_from_is_judged_in_a_build_that_saw_no_data(tmp_path):
     body = "a = Conv(x, w) scores = Atan(a) y = ArgMax<axis=1>(scores)"
     model, options = export(f"(float[1,3,32,32] x) => (y) {{ {body} }}", w=(8, 3, 1, 1)), {"allow_host": True}

@@ -109,6 +109,6 @@ def _print_layers(report: "LayerReport", html: str | None) -> None:
     for (title, header, rows), most in zip(report.tables(), _MOST_ROWS, strict=True):
         print_text(f"\n{title}:")
         print_table(header, rows if is_verbose() else rows[:most])
-    if report.pins:
-        print_text(f"\nTo keep the worst layer in FP16, build with {report.pins_option()}")
+    if worst := report.worst:
+        print_text(f"\nTo keep {worst.name} in FP16, build with {report.pins_option()}")
     print_text(f"Wrote {html}, which has every layer." if html else "--html FILE and --verbose give every layer.")

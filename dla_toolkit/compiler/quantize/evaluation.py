@@ -1,7 +1,7 @@
 """Measures quantized plans against the float one: as a whole, by the user's metric, and one rounding at a time."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -57,13 +57,26 @@ def score(metric: Metric, plan: Plan) -> float:
         raise InputError(f"The metric must return a number, higher being better; got {result!r}.") from error
 
 
-def ablate_layers(
-    candidate: QuantizedCandidate, samples: Sequence[Feeds], recorded: Mapping[str, float] = {}
+def ablate_layers(candidate: QuantizedCandidate, samples: Sequence[Feeds]) -> dict[ir.Value | ir.Node, float]:
+    """Layer ablation by the worst output's relative noise."""
+    ranges = _working_ranges(candidate.rescaled, {})
+
+    def noise(expected: Sequence[Feeds], actual: Sequence[Feeds]) -> float:
+        return noise_share(min(meter.sqnr_db for meter in compare(expected, actual, ranges).values()))
+
+    return ablate(candidate, samples, ranges, noise)
+
+
+def ablate(
+    candidate: QuantizedCandidate,
+    samples: Sequence[Feeds],
+    names: Collection[str],
+    loss_of: Callable[[Sequence[Feeds], Sequence[Feeds]], float],
 ) -> dict[ir.Value | ir.Node, float]:
-    """Layer ablation: the worst output's relative noise when only one tensor, or one node's weights, is rounded."""
-    runner, names = PlanRunner(candidate.rescaled, by_layer=True), _working_ranges(candidate.rescaled, recorded)
+    """Layer ablation: the loss in the tensors `names` when only one tensor, or one node's weights, is rounded."""
+    runner = PlanRunner(candidate.rescaled, names, by_layer=True)
     exact = [runner.run(feeds) for feeds in samples]
-    expected = [{name: tensors[name] for name in names} for tensors in exact]
+    expected = [{name: tensors[name] for name in names} for tensors in map(runner.by_name, exact)]
 
     def outputs(source: ir.Value | ir.Node, index: int) -> dict[str, Array]:
         def hook(step: Step, run: LoadedStep, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -74,17 +87,16 @@ def ablate_layers(
             unreached = ((key, exact[index][key]) for key in step.outputs)
             return [round_tensor(x, scales[key]) if key is source else x for key, x in unreached]
 
-        tensors = runner.run(samples[index], hook)
+        tensors = runner(samples[index], hook)
         return {name: tensors[name] for name in names}
 
-    def noise(source: ir.Value | ir.Node) -> float:
-        results = map_samples(functools.partial(outputs, source), range(len(samples)))
-        return noise_share(min(meter.sqnr_db for meter in compare(expected, results, names).values()))
+    def loss(source: ir.Value | ir.Node) -> float:
+        return loss_of(expected, map_samples(functools.partial(outputs, source), range(len(samples))))
 
     scales: dict[Key, float] = dict(candidate.scales.items())
     made = (source for step in runner.loaded for source in (step.node, *step.outputs))
     sources = [s for s in made if isinstance(s, ir.Value | ir.Node) and (s in scales or s in candidate.rounded)]
-    return {source: noise(source) for source in track(sources, "Measuring layers")}
+    return {source: loss(source) for source in track(sources, "Measuring layers")}
 
 
 def _working_ranges(plan: Plan, recorded: Mapping[str, float]) -> dict[str, float]:

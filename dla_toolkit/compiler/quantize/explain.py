@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,12 +13,15 @@ from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.ir.query import dims, name_of, origins
 from dla_toolkit.compiler.numerics.int8_model import int8_policy, layer_nodes
 from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
+from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.quantize.bounds import relevant_interval
 from dla_toolkit.compiler.quantize.calibration.observers import channel_rows, sample_capacity
-from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES, Evaluator, ablate_layers
+from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES, Evaluator, ablate
+from dla_toolkit.compiler.quantize.mixed_precision.constraints import Fp16Constraints, Fp16Item
+from dla_toolkit.compiler.quantize.mixed_precision.upgrades import Upgrades, estimated_ms
+from dla_toolkit.compiler.quantize.objective.loss import Objective
 from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate, original_name, suit
-from dla_toolkit.compiler.quantize.report import work_of
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import Recipe, WeightMethod
 from dla_toolkit.measure import decibels
@@ -30,11 +33,12 @@ HISTOGRAM_REACH = 1.5
 
 _MOST_SAMPLES_FOR_WEIGHTS = 24
 _HISTOGRAM_VALUES = 4096  # From each sample.
+_MOST_TIMED_PINS = 16
 
 
 @dataclass(frozen=True)
 class LayerRow:
-    """One layer's error. Each SQNR is the worst output's when only that is rounded, and None if it changes nothing."""
+    """One layer's error. Each SQNR is of what the task reads, with only that rounded, and None if nothing changes."""
 
     name: str
     position: int
@@ -44,7 +48,10 @@ class LayerRow:
     sqnr_db: float | None
     weights_sqnr_db: float | None
     result_sqnr_db: float | None
-    work_share: float
+    pins: tuple[str, ...] = ()
+    """The layers to keep in FP16 so that this one adds no error. Only the worst layers have them, where that can be."""
+    pins_ms: float | None = None
+    """What they add to the estimated time."""
     time_share: float | None = None
     """Of the estimated time. None if the layer is fused into another, or the loadable does not tell."""
 
@@ -74,7 +81,12 @@ class Explanation:
 
 
 def explain(
-    plan: Plan, recipes: list[Recipe], weights: WeightMethod, data: Iterable[Feeds], ranges: Mapping[str, float]
+    plan: Plan,
+    options: ModelOptions,
+    recipes: list[Recipe],
+    weights: WeightMethod,
+    data: Iterable[Feeds],
+    ranges: Mapping[str, float],
 ) -> Explanation:
     """Quantizes the float `plan` again as the recipes say, and measures it on `data` against the working `ranges`."""
     if not suit(recipes, plan):
@@ -89,9 +101,13 @@ def explain(
     count = len(kept) + sum(1 for _ in samples)
     probed, others = kept[:ABLATION_SAMPLES], kept[ABLATION_SAMPLES:]
     # Recipes hold no weights, so they are rounded again, as far as possible on other samples than judge them.
-    candidate = candidate.with_weights("nearest" if weights == "nearest" else "gptq", others or probed)
+    candidate = candidate.with_weights(weights, others or probed)
     outputs = Evaluator(plan, probed, ranges).errors_db(candidate.as_plan())
-    return Explanation(count, len(probed), outputs, _layer_rows(candidate, probed, ranges), clipping.rows())
+    if weights == "reconstruction":  # Such weights undo earlier layers' errors, so alone they would seem to add some.
+        candidate = candidate.with_weights("gptq", others or probed)
+    layers, pinning = _layer_rows(candidate, probed), _Pinning(plan, options, recipes)
+    layers[:_MOST_TIMED_PINS] = map(pinning.with_pins, layers[:_MOST_TIMED_PINS])
+    return Explanation(count, len(probed), outputs, layers, clipping.rows())
 
 
 class _Clipping:
@@ -138,22 +154,56 @@ class _Clipping:
         return sorted(rows, key=lambda row: (-row.clipped_fraction, -row.peak_over_range))
 
 
-def _layer_rows(candidate: QuantizedCandidate, samples: Sequence[Feeds], ranges: Mapping[str, float]) -> list[LayerRow]:
-    """One for each of the user's nodes, which is what `layer_precision` takes, and one for each input."""
+class _Pinning:
+    """Finds the layers that spare one its rounding, and estimates the build with them in FP16."""
+
+    def __init__(self, plan: Plan, options: ModelOptions, recipes: Sequence[Recipe]) -> None:
+        self._plan, self._options, self._constraints = plan, options, Fp16Constraints(plan, options)
+        parts = list(enumerate(recipes))
+        layers = (Fp16Item(index, name) for index, recipe in parts for name in recipe.fp16_layers)
+        edges = (Fp16Item(index, name, is_io=True) for index, recipe in parts for name in recipe.fp16_io)
+        restructured = ((index, name) for index, recipe in parts for name in recipe.restructured_layers)
+        self._built = Upgrades(frozenset([*layers, *edges]), frozenset(restructured))
+        self._built_ms = self._ms(self._built)
+
+    def with_pins(self, row: LayerRow) -> LayerRow:
+        """The row with the layer and its readers as pins: its result is rounded unless they are all in FP16."""
+        nodes = [(index, node) for index, part in enumerate(self._plan.dla_graphs) for node in part.model.graph]
+        own = [node for _, node in nodes if _layer_name(node) == row.name]
+        inputs = (value for part in self._plan.dla_graphs for value in part.model.graph.inputs)
+        rounded = [output for node in own for output in node.outputs] or [v for v in inputs if v.name == row.name]
+        readers = (reader for value in rounded for reader in value.consumers())
+        pins = tuple(dict.fromkeys(origins(node)[0] for node in (*own, *readers)))
+        needed = [self._constraints.for_layer(index, node) for index, node in nodes if origins(node)[0] in pins]
+        pinned = self._built.joined(Upgrades(frozenset[Fp16Item]().union(*filter(None, needed))))
+        if None in needed or pinned == self._built or not row.error_share:
+            return row
+        return replace(row, pins=pins, pins_ms=self._ms(pinned) - self._built_ms)
+
+    def _ms(self, upgrades: Upgrades) -> float:
+        return estimated_ms(upgrades.applied_to(self._plan), self._options)
+
+
+def _losses(candidate: QuantizedCandidate, samples: Sequence[Feeds]) -> dict[ir.Value | ir.Node, float]:
+    """What each rounding alone costs by the quantizer's objective, in which an output that nobody reads is cheap."""
+    objective = Objective(candidate.rescaled, samples)
+    return ablate(candidate, samples, objective.names, lambda *results: float(objective.losses(*results).mean()))
+
+
+def _layer_rows(candidate: QuantizedCandidate, samples: Sequence[Feeds]) -> list[LayerRow]:
+    """A row for each of the user's nodes, which is what `layer_precision` takes, and one for each input."""
     members: dict[str, list[tuple[DlaGraph, ir.Node]]] = {}
     for part in candidate.rescaled.dla_graphs:
         members.update({name_of(value): [] for value in part.model.graph.inputs if name_of(value) not in members})
         for node in part.model.graph:
             members.setdefault(_layer_name(node), []).append((part, node))
     from_weights, from_results = dict.fromkeys(members, 0.0), dict.fromkeys(members, 0.0)
-    for source, noise in ablate_layers(candidate, samples, ranges).items():
+    for source, noise in _losses(candidate, samples).items():
         if isinstance(source, ir.Node):
             from_weights[_layer_name(source)] += noise
         else:
             from_results[_layer_name(maker) if (maker := source.producer()) else name_of(source)] += noise
     all_noise = sum(from_weights.values()) + sum(from_results.values())
-    work = {name: sum(work_of(node) for _, node in nodes) for name, nodes in members.items()}
-    all_work = sum(work.values())
     rows = [
         LayerRow(
             name=name,
@@ -164,7 +214,6 @@ def _layer_rows(candidate: QuantizedCandidate, samples: Sequence[Feeds], ranges:
             sqnr_db=_decibels(from_weights[name] + from_results[name]),
             weights_sqnr_db=_decibels(from_weights[name]),
             result_sqnr_db=_decibels(from_results[name]),
-            work_share=work[name] / all_work,
         )
         for position, (name, nodes) in enumerate(members.items())
     ]

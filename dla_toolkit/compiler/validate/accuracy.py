@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Collection, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from dla_toolkit.compiler.numerics.simulate import simulated
 from dla_toolkit.compiler.numerics.working_range import after_selection, decisive_tensors, least_working_ranges
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
+from dla_toolkit.data.examples import saturated
 from dla_toolkit.data.synthetic import Pattern, input_bounds
 from dla_toolkit.errors import MismatchError
 from dla_toolkit.loadable.manifest import Accuracy, TensorAccuracy
@@ -70,22 +72,25 @@ class AccuracyMeter:
         for name, least in self._least.items():
             least = max(least, _PROBABILITY_STEPS * steps.get(name, 0.0)) if least else 0.0
             pairs = [(wanted[name], got[name]) for wanted, got in zip(self.expected, results, strict=True)]
-            errors = SampleErrors(least)
-            for pair in pairs:
-                errors.add(*pair)
+            errors, role = SampleErrors(least), self._role(name)
+            for wanted, got in pairs:
+                errors.add(saturated(wanted, steps.get(name, 0.0)) if role == "inner" else wanted, got)
             if any(is_newly_not_finite(*pair) for pair in pairs):
                 faults.insert(0, f"{name!r} has NaN or infinite values where the float model has none")
-            elif judges_error and name in self._decisive and (fault := errors.shortfall(*bars)):
+            elif judges_error and role == "decisive" and (fault := errors.shortfall(*bars)):
                 faults.append(f"{name!r} is far from the float model's: {fault}")
             tensors[name] = TensorAccuracy(
                 working_range=two_digits(least if self._is_synthetic else errors.working_range),
                 median_db=_stored(errors.median_db),
                 worst_db=_stored(errors.worst_db),
-                role="decisive" if name in self._decisive else "selected" if name in self._selected else "inner",
+                role=role,
             )
         return Accuracy(
             samples=len(self.samples), is_synthetic=self._is_synthetic, tensors=tensors, fault=next(iter(faults), None)
         )
+
+    def _role(self, name: str) -> Literal["decisive", "inner", "selected"]:
+        return "decisive" if name in self._decisive else "selected" if name in self._selected else "inner"
 
     def remaining_fault(self, plan: Plan) -> str | None:
         """What still keeps a mended plan from clearing the bars with a margin, since it is fitted to these samples."""

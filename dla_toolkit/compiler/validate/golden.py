@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from dla_toolkit.compiler.numerics.simulate import simulated
-from dla_toolkit.compiler.numerics.working_range import after_selection, compared_tensors
+from dla_toolkit.compiler.numerics.working_range import after_selection, compared_tensors, decisive_tensors
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.validate.accuracy import noise_bounds, results_of
-from dla_toolkit.data.examples import Example, Examples, on_grid, thinned
+from dla_toolkit.data.examples import Example, Examples, on_grid, saturated, thinned
 from dla_toolkit.data.synthetic import Pattern
 from dla_toolkit.measure import compare, is_newly_not_finite, profile
 from dla_toolkit.types import Array, Feeds
@@ -39,7 +39,10 @@ def golden_outputs(
             break
     else:
         return None
-    meters = compare([example.expected for example in items], (example.simulated for example in items), ranges)
+    decisive = decisive_tensors(float_plan)
+    inner = {b.name: b.scale or 0.0 for part in plan.dla_graphs for b in part.outputs if b.name not in decisive}
+    references = [{name: saturated(x, inner.get(name, 0.0)) for name, x in each.expected.items()} for each in items]
+    meters = compare(references, (example.simulated for example in items), ranges)
     selected = after_selection(float_plan)
     judged = {name: meter for name, meter in meters.items() if name not in selected}
     for example in items:
