@@ -40,8 +40,8 @@ inline Counts as_counts(const pack::Tally& tally) {
   return {tally.nan, tally.minus_infinity, tally.infinite, tally.far, tally.clipped};
 }
 
-// Nothing for all but a plain ndarray of a packable type. A subclass may mean more than its memory says, as a masked
-// array does, so Python judges those.
+// The memory of a plain ndarray of a packable type, or else nothing. A subclass may mean more than its memory says, as
+// a masked array does, so Python judges those.
 inline std::optional<runtime::StridedArray> strided(py::handle object) {
   if (Py_TYPE(object.ptr()) != py::detail::npy_api::get().PyArray_Type_) return std::nullopt;
   const auto array = py::reinterpret_borrow<py::array>(object);
@@ -55,7 +55,7 @@ inline std::optional<runtime::StridedArray> strided(py::handle object) {
                                array.writeable()};
 }
 
-// Nothing, unless every array can be packed as it is.
+// The views to pack from, or nothing unless every array can be packed as it is.
 inline std::optional<runtime::Inputs> input_views(const runtime::BoundTensors& inputs, const py::tuple& arrays) {
   if (arrays.size() != inputs.size()) return std::nullopt;
   runtime::Inputs views;

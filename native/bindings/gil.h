@@ -1,4 +1,4 @@
-// Waiting without the GIL.
+// Working and waiting without the GIL.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -10,8 +10,9 @@ namespace dla::bindings {
 
 namespace py = pybind11;
 
-// At exit, Python ends a daemon thread that asks for the GIL by unwinding it, which C++ does not survive. This parks it
-// instead. `call` must be plain C. A `catch` would not do: that aborts if another exception is being handled.
+// Makes a call that may ask for the GIL. At exit Python would unwind a daemon thread there, which C++ does not survive,
+// so this parks it instead. `call` must be plain C.
+// A `catch` would not do: that aborts if another exception is being handled.
 template <typename Call>
 [[gnu::noinline]] void parking_at_exit(Call call) {
   struct Guard {
@@ -28,6 +29,7 @@ inline void restore_thread(PyThreadState* state) {
   parking_at_exit([state] { PyEval_RestoreThread(state); });
 }
 
+// Releases the GIL for a scope. pybind11's gil_scoped_release would abort the process in a daemon thread at exit.
 class WithoutGil {
  public:
   WithoutGil() : state_(PyEval_SaveThread()) {}

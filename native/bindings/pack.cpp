@@ -9,6 +9,7 @@
 #include <string>
 
 #include "bindings/arrays.h"
+#include "bindings/gil.h"
 
 namespace py = pybind11;
 
@@ -66,7 +67,7 @@ bool has_shape(const py::array& array, pack::Element element, const Packer& pack
   return std::equal(shape.begin(), shape.end(), array.shape());
 }
 
-// Of a float type in the layout's N, C, H, W, or uint8 frames seen as N, frame channels, H, W.
+// The view of an array to pack: floats in the layout's N, C, H, W, or uint8 frames as N, frame channels, H, W.
 pack::View source_view(const py::array& array, const Packer& packer) {
   const pack::Element element = packable_element(array.dtype());
   if (!has_shape(array, element, packer)) {
@@ -122,13 +123,13 @@ std::pair<pack::View, std::uint8_t*> to_unpack(const Packer& packer, const py::a
 
 void pack_array(const Packer& packer, const py::array& array, const py::array& buffer) {
   const auto [view, bytes] = to_pack(packer, array, buffer);
-  py::gil_scoped_release unlocked;
+  const dla::bindings::WithoutGil unlocked;
   packer.pack(view, bytes);
 }
 
 void unpack_array(const Packer& packer, const py::array& buffer, const py::array& array) {
   const auto [view, bytes] = to_unpack(packer, buffer, array);
-  py::gil_scoped_release unlocked;
+  const dla::bindings::WithoutGil unlocked;
   packer.unpack(bytes, view);
 }
 

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "bindings/arrays.h"
+#include "bindings/gil.h"
 
 namespace dla::bindings {
 namespace {
@@ -73,7 +74,7 @@ void pack_frames(const ResizedFrames& frames, const pack::Packer& packer, py::ar
   }
   frames.batch.check(packer.layout().shape);
   auto* bytes = static_cast<std::uint8_t*>(buffer.mutable_data());
-  const py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   frames.batch.pack(packer, bytes, {});
 }
 
@@ -87,7 +88,7 @@ void look_up(const ResizedFrames& frames, const py::array& tables, py::array& ou
   std::copy_n(out.shape(), 4, target.shape.begin()), std::copy_n(out.strides(), 4, target.strides.begin());
   frames.batch.check(target.shape);
   const auto* entries = static_cast<const std::uint8_t*>(tables.data());
-  const py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   frames.batch.look_up(entries, target);
 }
 

@@ -82,7 +82,7 @@ py::tuple as_tuple(const Times& times) {
   return seconds;
 }
 
-// Each view keeps the memory allocated, so that none can dangle.
+// A slot's buffers as arrays. Each keeps the memory allocated, so that none can dangle.
 py::list host_views(const Task& task, const BoundTensors& tensors) {
   using Keeper = std::shared_ptr<const cudla::Memory>;
   const auto& buffers = task.ticket.buffers();

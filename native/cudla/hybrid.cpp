@@ -33,7 +33,7 @@ bool has_happened(Handle event) {
   return status == cuda::kSuccess;
 }
 
-// Without the 50 us that Linux adds to a thread's sleeps by default.
+// Sleeps without the 50 us that Linux adds to a thread's sleeps by default.
 void nap_until(Time time) {
   const int slack = prctl(PR_GET_TIMERSLACK);
   prctl(PR_SET_TIMERSLACK, 1);
@@ -154,7 +154,7 @@ class Hybrid final : public LoadedHandle {
   }
 
  private:
-  // Gives up once the task has proved to be long. The first nap ends early, so that the guess can shrink too.
+  // Polls for a short task's end, and gives up once it proves long. The first nap ends early, so the guess can shrink.
   bool nap_through(std::size_t slot) const {
     const Time launched = slots_[slot].launched;
     for (Time next = launched + last_task_took_.load() * 3 / 4;; next = Clock::now() + kShortestNap) {

@@ -24,7 +24,7 @@ struct Buffer {
   std::size_t size;
 };
 
-// It outlives the device for as long as a thread is packing, or an array views it.
+// The buffers of every slot. They outlive the device for as long as a thread is packing, or an array views them.
 struct Memory {
   std::vector<std::vector<Buffer>> slots;  // One buffer for each of Module::tensors().
   std::shared_ptr<void> owner;
@@ -36,7 +36,8 @@ struct Request {
   bool downloads = false;  // Without transfers: whether the CPU will read the outputs all the same.
 };
 
-// One thread at a time may be in is_done() or wait(), and one more in the other calls. Any Fault ends the context.
+// The interface of both run modes. One thread at a time may be in is_done() or wait(), and one more in the other calls.
+// Any Fault ends the context.
 class LoadedHandle {
  public:
   virtual ~LoadedHandle() = default;
@@ -78,10 +79,10 @@ class LoadedHandle {
   std::shared_ptr<const Memory> memory_;
 };
 
-// Each has the same loadable, over the same memory.
+// Handles that all have the same loadable, over the same memory.
 using LoadedHandles = std::vector<std::unique_ptr<LoadedHandle>>;
 
-// With `overlap` there are two, if the core has a handle to spare.
+// Opens one handle, or with `overlap` two, if the core has a handle to spare.
 LoadedHandles open_standalone(std::shared_ptr<const Module> module, const NvSciTable& api, std::size_t depth,
                               bool cpu_cache, bool overlap);
 

@@ -119,7 +119,8 @@ void Ring::watch_oldest(Lock& lock, Time until) {
   progress_signal_.notify_all();
 }
 
-// Callers do this, since the watcher may be in a wait that has no deadline.
+// Fails the ring if its oldest task is overdue. Callers do this, since the watcher may be in a wait that has no
+// deadline.
 void Ring::check_deadline() {
   failing_on_fault([&] {
     const bool late = queue_.is_running() && Clock::now() > queue_.oldest_since() + task_deadline_;

@@ -11,8 +11,8 @@ namespace {
 
 using BufferObjects = std::vector<abi::BufObj>;
 
-// cuDLA may read any of this until the task is done, so it stays in one place. Each slot has its own semaphores: were
-// they shared, a failed task that never signals would seem done, and well, as soon as the next one did.
+// One slot's buffers, fences and task. cuDLA may read any of this until the task is done, so it stays in one place.
+// Were the semaphores shared, a failed task that never signals would seem to succeed as soon as the next one did.
 struct Slot {
   Slot(const NvSciTable& its_api, abi::SyncModule sync_module, const Module& module, BufferObjects its_objects,
        bool deterministic)

@@ -1,4 +1,4 @@
-// Written in the compiler's own vectors of 16 bytes, which every processor that we build for has.
+// The scan is written in the compiler's own vectors of 16 bytes, which every processor that we build for has.
 #include "pack/cells.h"
 
 #include <algorithm>
@@ -6,28 +6,22 @@
 #include <limits>
 #include <stdexcept>
 
+#include "pack/job.h"
+
 namespace dla::pack {
 namespace {
 
-using Index = std::int64_t;
 using Codes = std::int8_t __attribute__((vector_size(16)));
 using Halves = std::int16_t __attribute__((vector_size(16)));
 
-constexpr Index kBlock = 32, kVector = 16, kGroup = 8;
+constexpr Index kVector = 16, kGroup = 8;
 constexpr std::int16_t kMagnitude = 0x7fff, kExponent = 0x7c00;
 
-template <typename T>
-T load(const std::uint8_t* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-Index element_bytes(const Layout& layout) { return layout.int8 ? 1 : 2; }
-Index lanes(const Layout& layout) { return layout.format == Format::kLinear ? 1 : kBlock / element_bytes(layout); }
 Index count(const ChannelRun& run) { return static_cast<Index>(run.gains.size()); }
-Index first_plane(const ChannelRun& run) { return run.start / lanes(run.layout); }
-Index planes(const ChannelRun& run) { return (run.start + count(run) - 1) / lanes(run.layout) + 1 - first_plane(run); }
+Index first_plane(const ChannelRun& run) { return run.start / pixel_channels(run.layout); }
+Index ppixel_channels(const ChannelRun& run) {
+  return (run.start + count(run) - 1) / pixel_channels(run.layout) + 1 - first_plane(run);
+}
 
 // FP16 bits as integers in the order of their values.
 Halves rank(Halves bits) { return bits ^ ((bits >> 15) & kMagnitude); }
@@ -45,36 +39,36 @@ bool any(Vector hits) {
 // Whether any of kGroup vectors, a block apart, may be over the limit.
 Codes any_over(const std::uint8_t* from, Codes limit) {
   Codes hits{};
-  for (Index i = 0; i < kGroup; ++i) hits |= over(load<Codes>(from + i * kBlock), limit);
+  for (Index i = 0; i < kGroup; ++i) hits |= over(read<Codes>(from + i * kBlockBytes), limit);
   return hits;
 }
 
 // Among bits of one sign, the least and the greatest integer hold the extreme values.
 Halves any_over(const std::uint8_t* from, Halves limit) {
-  Halves least = load<Halves>(from), most = least;
+  Halves least = read<Halves>(from), most = least;
   for (Index i = 1; i < kGroup; ++i) {
-    const auto bits = load<Halves>(from + i * kBlock);
+    const auto bits = read<Halves>(from + i * kBlockBytes);
     least = bits < least ? bits : least;
     most = bits > most ? bits : most;
   }
   return (over(least, limit) | over(most, limit) | ((least ^ most) < 0)) & (limit != kMagnitude);
 }
 
-// Nearly every group of cells has none that passes, and is done with at once.
+// Finds the cells of a row that pass. Nearly every group of cells has none, and is done with at once.
 template <typename Vector>
 void scan_blocked_row(const std::uint8_t* row, const ChannelRun& gate, const std::uint8_t* limits, Index first,
                       std::vector<Index>& found) {
-  const Index width = gate.layout.shape[3], step = gate.layout.plane_stride, end = planes(gate) * kBlock;
+  const Index width = gate.layout.shape[3], step = gate.layout.plane_stride, end = ppixel_channels(gate) * kBlockBytes;
   const auto passes = [&](Index x, auto test) {
     Vector hits{};
-    const std::uint8_t* block = row + x * kBlock;
-    for (Index at = 0; at < end; at += kBlock, block += step) {
-      hits |= test(block, load<Vector>(limits + at)) | test(block + kVector, load<Vector>(limits + at + kVector));
+    const std::uint8_t* block = row + x * kBlockBytes;
+    for (Index at = 0; at < end; at += kBlockBytes, block += step) {
+      hits |= test(block, read<Vector>(limits + at)) | test(block + kVector, read<Vector>(limits + at + kVector));
     }
     return any(hits);
   };
   const auto group = [](const std::uint8_t* from, Vector limit) { return any_over(from, limit); };
-  const auto cell = [](const std::uint8_t* from, Vector limit) { return over(load<Vector>(from), limit); };
+  const auto cell = [](const std::uint8_t* from, Vector limit) { return over(read<Vector>(from), limit); };
   for (Index start = 0; start < width; start += kGroup) {
     if (start + kGroup <= width && !passes(start, group)) continue;
     for (Index x = start; x < std::min(start + kGroup, width); ++x) {
@@ -87,12 +81,12 @@ template <typename Vector>
 void scan_linear_row(const std::uint8_t* row, const ChannelRun& gate, const std::uint8_t* limits, Index first,
                      std::vector<Index>& found) {
   constexpr Index kSize = sizeof(Vector{}[0]), kCount = kVector / kSize;
-  const Index width = gate.layout.shape[3], step = gate.layout.plane_stride, end = planes(gate) * kBlock;
+  const Index width = gate.layout.shape[3], step = gate.layout.plane_stride, end = ppixel_channels(gate) * kBlockBytes;
   for (Index x = 0; x < width; x += kCount) {
     Vector hits{};
     const std::uint8_t* values = row + x * kSize;
-    for (Index at = 0; at < end; at += kBlock, values += step) {
-      hits |= over(load<Vector>(values), load<Vector>(limits + at));
+    for (Index at = 0; at < end; at += kBlockBytes, values += step) {
+      hits |= over(read<Vector>(values), read<Vector>(limits + at));
     }
     if (!any(hits)) continue;
     for (Index i = 0; i < std::min(kCount, width - x); ++i) {
@@ -104,10 +98,11 @@ void scan_linear_row(const std::uint8_t* row, const ChannelRun& gate, const std:
 template <typename T>
 std::vector<std::uint8_t> limits_of(const Level& level) {
   const ChannelRun& gate = level.runs[level.gate];
-  constexpr Index kCount = kBlock / sizeof(T);
+  constexpr Index kCount = kBlockBytes / sizeof(T);
   constexpr int kLeast = std::numeric_limits<T>::min(), kMost = std::numeric_limits<T>::max();
-  std::vector<T> limits(planes(gate) * kCount, kMost);
-  const Index side_by_side = lanes(gate.layout), skipped = gate.start % side_by_side, copies = kCount / side_by_side;
+  std::vector<T> limits(ppixel_channels(gate) * kCount, kMost);
+  const Index side_by_side = pixel_channels(gate.layout), skipped = gate.start % side_by_side,
+              copies = kCount / side_by_side;
   for (Index i = 0; i < count(gate); ++i) {
     if (level.thresholds[i] < kLeast) return {};  // Every cell passes.
     std::fill_n(limits.begin() + (skipped + i) * copies, copies, std::min(level.thresholds[i], kMost));
@@ -116,15 +111,13 @@ std::vector<std::uint8_t> limits_of(const Level& level) {
   return {bytes, bytes + limits.size() * sizeof(T)};
 }
 
-// Of a finite value. The product moves the exponent's bias, and makes subnormal values normal.
+// Widens a finite value. The product moves the exponent's bias, and makes subnormal values normal.
 float from_half(std::uint16_t bits) {
   const std::uint32_t moved = (bits & 0x8000u) << 16 | (bits & 0x7fffu) << 13;
-  float value;
-  std::memcpy(&value, &moved, sizeof value);
-  return value * 0x1p112f;
+  return read<float>(&moved) * 0x1p112f;
 }
 
-// Whether they are all finite.
+// Converts stored values to real ones, and says whether they are all finite.
 template <bool Int8>
 bool convert(const std::uint8_t* __restrict from, Index step, Index values, const float* __restrict gains,
              const float* __restrict offsets, float* __restrict to) {
@@ -133,7 +126,7 @@ bool convert(const std::uint8_t* __restrict from, Index step, Index values, cons
     if constexpr (Int8) {
       to[i] = static_cast<float>(static_cast<std::int8_t>(from[i * step])) * gains[i] + offsets[i];
     } else {
-      const auto bits = load<std::uint16_t>(from + i * step);
+      const auto bits = read<std::uint16_t>(from + i * step);
       overflow |= (bits & kExponent) + 0x400u;
       to[i] = from_half(bits) * gains[i] + offsets[i];
     }
@@ -143,7 +136,7 @@ bool convert(const std::uint8_t* __restrict from, Index step, Index values, cons
 
 template <bool Int8>
 bool gather_run(const ChannelRun& run, const std::uint8_t* row, Index x, float* to) {
-  constexpr Index kSize = Int8 ? 1 : 2, kLanes = kBlock / kSize;
+  constexpr Index kSize = Int8 ? 1 : 2, kLanes = kBlockBytes / kSize;
   const Index step = run.layout.plane_stride;
   const float *gains = run.gains.data(), *offsets = run.offsets.data();
   if (run.layout.format == Format::kLinear) {
@@ -152,7 +145,7 @@ bool gather_run(const ChannelRun& run, const std::uint8_t* row, Index x, float* 
   bool finite = true;
   for (Index done = 0, some; done < count(run); done += some) {
     const Index channel = run.start + done, lane = channel % kLanes;
-    const std::uint8_t* from = row + channel / kLanes * step + x * kBlock + lane * kSize;
+    const std::uint8_t* from = row + channel / kLanes * step + x * kBlockBytes + lane * kSize;
     some = std::min(kLanes - lane, count(run) - done);
     finite &= convert<Int8>(from, kSize, some, gains + done, offsets + done, to + done);
   }
@@ -170,8 +163,8 @@ void check(const ChannelRun& run, const Layout& grid, Index batch) {
   require(layout.format != Format::kHwc4 && n == batch && h == grid.shape[2] && w == grid.shape[3]);
   require(run.start >= 0 && count(run) > 0 && run.start <= c - count(run) && run.offsets.size() == run.gains.size());
   // A scan reads whole vectors, the last of which may reach into the row's padding.
-  const Index row = (w * lanes(layout) * element_bytes(layout) + kVector - 1) / kVector * kVector;
-  const Index last_row = (n - 1) * layout.batch_stride + (c - 1) / lanes(layout) * layout.plane_stride;
+  const Index row = round_up(w * pixel_channels(layout) * stored_bytes(layout), kVector);
+  const Index last_row = (n - 1) * layout.batch_stride + (c - 1) / pixel_channels(layout) * layout.plane_stride;
   require(last_row + (h - 1) * layout.row_stride + row <= layout.size);
 }
 

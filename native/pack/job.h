@@ -16,6 +16,7 @@ using Fixed = const T& __restrict;
 
 constexpr Index kBlockBytes = 32;  // One pixel of CHW16 or CHW32.
 constexpr Index kCacheLineBytes = 64;
+constexpr float kLargestHalf = 65504;
 constexpr float kHalfOverflow = 65520;  // The least that rounds to infinity in FP16.
 constexpr float kLowestUnclipped = -128.5f, kHighestUnclipped = 127.49999f;  // The floats that round to INT8's ends.
 
@@ -50,7 +51,9 @@ constexpr Index pixel_channels(const Layout& layout) {
 
 constexpr Index plane_count(const Layout& layout) { return (layout.shape[1] - 1) / pixel_channels(layout) + 1; }
 
-constexpr Index whole_blocks(Index bytes) { return (bytes + kBlockBytes - 1) & -kBlockBytes; }
+// `multiple` is a power of two.
+constexpr Index round_up(Index value, Index multiple) { return (value + multiple - 1) & -multiple; }
+constexpr Index whole_blocks(Index bytes) { return round_up(bytes, kBlockBytes); }
 
 std::int8_t to_code(float value);
 std::optional<FixedPoints> fit_fixed_points(const Normalization& normalization, Index channels, float factor);
@@ -60,7 +63,7 @@ std::optional<FixedPoints> fit_fixed_points(const Normalization& normalization, 
 // Counting every kind of value would cost as much as converting it, and nearly all tensors have nothing to count. So
 // for FP16 the vector kernels keep only the extremes, and the tensor is counted afterwards if those are out of bounds.
 // For INT8, where some clipping is normal, they count just the vectors in which a value clips.
-struct Survey {
+struct ValueStats {
   // Counts `count` values that lie `step` bytes apart, one at a time.
   void add(const Byte* from, Element element, Index step, Index count);
   void add(double value);
@@ -86,18 +89,19 @@ struct Job {
   const Normalization& normalization;
   const std::optional<FixedPoints>& fixed_point;
   int frame_channels;
-  Survey* survey;  // Null if values are not checked.
+  ValueStats* stats;  // Null if values are not checked.
 };
 
-// Adds all the array's values to the survey, one at a time.
+// Adds all the array's values to the stats, one at a time.
 void tally_array(const Job& job);
 
-// Packing writes the values, and the padding that the format itself calls for. Other gaps are the caller's.
+// One instruction set's kernels. Packing writes the values, and the padding that the format itself calls for. Other
+// gaps are the caller's.
 struct Kernels {
   const char* name;
   void (*pack)(const Job&);
   void (*unpack)(const Job&);
-  void (*survey)(const Byte* from, Element element, Index count, Survey& survey);
+  void (*count)(const Byte* from, Element element, Index count, ValueStats& stats);
 };
 
 extern const Kernels kScalarKernels;

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <stdexcept>
+#include <utility>
 
 #include "pack/job.h"
 
@@ -84,10 +85,39 @@ Extent extent_of(const View& array, const Layout& layout, Index channels) {
   return extent;
 }
 
+// Counts the values of a float array in its longest contiguous runs, since their order does not matter.
+void tally_in_runs(const Job& job) {
+  const auto& strides = job.array.strides;
+  const Element element = job.array.element;
+  const Byte* first = static_cast<const Byte*>(job.array.data);
+  std::array<Index, 4> shape = job.layout.shape;
+  Index run = 1;
+  for (int round = 0; round < 4; ++round) {
+    for (int axis = 0; axis < 4; ++axis) {
+      if (std::abs(strides[axis]) != run * bytes_of(element)) continue;
+      first += (shape[axis] - 1) * std::min<Index>(strides[axis], 0);
+      run *= std::exchange(shape[axis], 1);
+    }
+  }
+  const auto count = kernels_in_use.load()->count;
+  for (Index n = 0; n < shape[0]; ++n) {
+    for (Index c = 0; c < shape[1]; ++c) {
+      for (Index h = 0; h < shape[2]; ++h) {
+        const Byte* const row = first + n * strides[0] + c * strides[1] + h * strides[2];
+        for (Index w = 0; w < shape[3]; ++w) count(row + w * strides[3], element, run, *job.stats);
+      }
+    }
+  }
+}
+
 Tally completed_tally(const Job& job) {
-  Survey& survey = *job.survey;
-  if (!survey.is_complete || !(job.layout.int8 || survey.has_extremes_in_bounds())) survey.tally = {}, tally_array(job);
-  return survey.tally;
+  ValueStats& stats = *job.stats;
+  if (!stats.is_complete) {
+    tally_array(job);
+  } else if (!job.layout.int8 && !stats.has_extremes_in_bounds()) {
+    tally_in_runs(job);
+  }
+  return stats.tally;
 }
 
 }  // namespace
@@ -114,10 +144,10 @@ Extent Packer::extent(const View& array) const {
   return extent_of(array, layout_, array.element == Element::kUint8 ? frame_channels() : layout_.shape[1]);
 }
 
-Job Packer::job(const View& array, const std::uint8_t* buffer, float factor, Survey* survey) const {
+Job Packer::job(const View& array, const std::uint8_t* buffer, float factor, ValueStats* stats) const {
   const int channels = array.element == Element::kUint8 ? frame_channels() : 0;
   return {layout_,      array,    extent(array), const_cast<Byte*>(buffer), factor, normalization_,
-          fixed_point_, channels, survey};
+          fixed_point_, channels, stats};
 }
 
 void Packer::pack(const View& array, std::uint8_t* buffer) const noexcept {
@@ -134,21 +164,21 @@ Tally Packer::pack_and_tally(const View& array, std::uint8_t* buffer, const Limi
     pack(array, buffer);
     return {};
   }
-  Survey found = survey(limits);
+  ValueStats found = new_stats(limits);
   const Job packing = job(array, buffer, inverse_scale_, &found);
   kernels_for(layout_).pack(packing);
   zero_gaps(buffer);
   return completed_tally(packing);
 }
 
-Survey Packer::survey(const Limits& limits) const noexcept {
-  Survey made{limits};
+ValueStats Packer::new_stats(const Limits& limits) const noexcept {
+  ValueStats made{limits};
   if (layout_.int8) made.inverse_scale = inverse_scale_;
   if (!layout_.int8) made.overflow = kHalfOverflow;
   return made;
 }
 
-void Packer::pack_rows(const LevelRows& rows, Byte* image, Survey& survey) const noexcept {
+void Packer::pack_rows(const LevelRows& rows, Byte* image, ValueStats& stats) const noexcept {
   Layout band = layout_;
   band.shape[0] = 1, band.shape[2] = rows.count;
   const Normalization normalization{rows.source_channel, normalization_.gain, normalization_.bias};
@@ -161,9 +191,9 @@ void Packer::pack_rows(const LevelRows& rows, Byte* image, Survey& survey) const
                     normalization,
                     fixed_point_,
                     channels,
-                    &survey};
+                    &stats};
   kernels_for(band).pack(packing);
-  if (!keeps_within(normalization, band.shape[1], survey.limits)) tally_array(packing);
+  if (!keeps_within(normalization, band.shape[1], stats.limits)) tally_array(packing);
 }
 
 // A loadable may ask for more room than its format needs, after any row, plane or image.
@@ -183,16 +213,16 @@ Tally Packer::unpack_and_tally(const std::uint8_t* buffer, const View& array) co
     unpack(buffer, array);
     return {};
   }
-  Survey survey{};
-  const Job unpacking = job(array, buffer, scale_, &survey);
+  ValueStats stats{};
+  const Job unpacking = job(array, buffer, scale_, &stats);
   kernels_for(layout_).unpack(unpacking);
   return completed_tally(unpacking);
 }
 
 Tally tally(const void* data, Element element, std::int64_t count, const Limits& limits) noexcept {
-  Survey survey{limits};
-  kernels_in_use.load()->survey(static_cast<const Byte*>(data), element, count, survey);
-  return survey.tally;
+  ValueStats stats{limits};
+  kernels_in_use.load()->count(static_cast<const Byte*>(data), element, count, stats);
+  return stats.tally;
 }
 
 std::vector<std::string> instruction_sets() {

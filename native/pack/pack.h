@@ -69,7 +69,7 @@ struct FixedPoints {
 };
 
 struct Job;
-struct Survey;
+struct ValueStats;
 
 // The values beyond which others are far out of range. They hold zero and, for INT8, every code's value.
 struct Limits {
@@ -86,10 +86,11 @@ struct Tally {
   std::int64_t clipped = 0;  // By INT8's range.
 };
 
-// Of `count` contiguous floats that are not being packed.
+// The tally of `count` contiguous floats that are not being packed.
 Tally tally(const void* data, Element element, std::int64_t count, const Limits& limits) noexcept;
 
-// Immutable, and so safe to share between threads. Packing and unpacking allocate nothing and never throw.
+// The converter for one tensor. It is immutable, so threads may share it. Converting allocates nothing and never
+// throws.
 class Packer {
  public:
   // Throws std::invalid_argument unless each stride holds all that lies beneath it, and layout.size holds the batch.
@@ -102,21 +103,21 @@ class Packer {
 
   // Writes all layout().size bytes, padding as zero. The normalization applies to kUint8 alone.
   void pack(const View& array, std::uint8_t* buffer) const noexcept;
-  // Ignores padding. The array is of a float type.
+  // Fills an array of a float type, ignoring the buffer's padding.
   void unpack(const std::uint8_t* buffer, const View& array) const noexcept;
 
   // The same, with a tally of the array's values. Frames are counted only if some level would lie beyond the limits.
   Tally pack_and_tally(const View& array, std::uint8_t* buffer, const Limits& limits) const noexcept;
   Tally unpack_and_tally(const std::uint8_t* buffer, const View& array) const noexcept;
 
-  // For frames that come in pieces: rows go into the image that starts at `image`, and are added to a survey() as
+  // For frames that come in pieces: rows go into the image that starts at `image`, and are added to a new_stats() as
   // pack_and_tally would count them. zero_gaps() then completes the buffer.
-  Survey survey(const Limits& limits) const noexcept;
-  void pack_rows(const LevelRows& rows, std::uint8_t* image, Survey& survey) const noexcept;
+  ValueStats new_stats(const Limits& limits) const noexcept;
+  void pack_rows(const LevelRows& rows, std::uint8_t* image, ValueStats& stats) const noexcept;
   void zero_gaps(std::uint8_t* buffer) const noexcept;
 
  private:
-  Job job(const View& array, const std::uint8_t* buffer, float factor, Survey* survey) const;
+  Job job(const View& array, const std::uint8_t* buffer, float factor, ValueStats* stats) const;
 
   Layout layout_;
   float scale_;
@@ -125,7 +126,7 @@ class Packer {
   std::optional<FixedPoints> fixed_point_;  // Only if it gives every level the right code.
 };
 
-// Those that this processor can run, from "scalar" to the fastest, which is the one in use unless a test picks another.
+// The instruction sets that this processor can run, from "scalar" to the fastest, which is the default.
 std::vector<std::string> instruction_sets();
 void use_instruction_set(const std::string& name);
 bool uses_vectors();

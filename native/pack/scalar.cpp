@@ -82,13 +82,13 @@ void pack(const Job& job) {
 
 void unpack(const Job& job) { for_each_value(job, unpack_value); }
 
-void survey(const Byte* from, Element element, Index count, Survey& found) {
+void count_values(const Byte* from, Element element, Index count, ValueStats& found) {
   found.add(from, element, bytes_of(element), count);
 }
 
 }  // namespace
 
-void Survey::add(double value) {
+void ValueStats::add(double value) {
   if (std::fabs(value) < overflow) {
     const float single = static_cast<float>(value), code = single * inverse_scale;
     tally.far += single < limits.low || single > limits.high;
@@ -98,24 +98,24 @@ void Survey::add(double value) {
   }
 }
 
-void Survey::add(const Byte* from, Element element, Index step, Index count) {
+void ValueStats::add(const Byte* from, Element element, Index step, Index count) {
   for (; count > 0; --count, from += step) add(float_value(from, element));
 }
 
 // A value just beyond a limit may round to it, so the limit itself is out of bounds.
-bool Survey::has_extremes_in_bounds() const {
+bool ValueStats::has_extremes_in_bounds() const {
   return *std::max_element(positive.begin(), positive.end()) < to_half(limits.high) &&
          *std::max_element(negative.begin(), negative.end()) < (0x8000 | to_half(limits.low));
 }
 
 void tally_array(const Job& job) {
   for_each_value(job, [](const Job& all, const Byte* value, const Byte*, Index channel) {
-    all.survey->add(real_value(all, value, channel));
+    all.stats->add(real_value(all, value, channel));
   });
 }
 
 std::int8_t to_code(float value) { return std::isnan(value) ? 0 : std::lrint(std::clamp(value, -128.f, 127.f)); }
 
-const Kernels kScalarKernels{"scalar", pack, unpack, survey};
+const Kernels kScalarKernels{"scalar", pack, unpack, count_values};
 
 }  // namespace dla::pack

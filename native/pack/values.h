@@ -1,13 +1,13 @@
 // Converts between an array's values and those that the DLA stores, a vector at a time.
 #pragma once
 
-#include "pack/survey.h"
+#include "pack/value_stats.h"
 
 namespace dla::pack {
 
 // Makes a Vec of kCount stored values, of kStored bytes each, from as many of kSize bytes.
 //
-// A vector may take in values that are not the tensor's. So for a job with a Survey, which is `Checked`, a reader
+// A vector may take in values that are not the tensor's. So for a job with ValueStats, which is `Checked`, a reader
 // passes what it stores through extremes(), and if has_clipped() it says which values were its own.
 template <Element From, bool Int8, bool Checked>
 class Encoder {
@@ -15,7 +15,7 @@ class Encoder {
   static constexpr Index kSize = bytes_of(From), kStored = Int8 ? 1 : 2, kCount = kVecBytes / kStored;
   static constexpr bool kKeepsExtremes = Checked && !Int8;
 
-  explicit Encoder(const Job& job) : factor_(splat(job.factor)), survey_(job.survey), extremes_(job.survey) {}
+  explicit Encoder(const Job& job) : factor_(splat(job.factor)), stats_(job.stats), extremes_(job.stats) {}
 
   // Half of the values from each address.
   [[gnu::always_inline]] Vec operator()(const Byte* low, const Byte* high) {
@@ -47,9 +47,9 @@ class Encoder {
   }
   template <Index Count>
   [[gnu::always_inline]] void count(const Byte* from) {
-    survey_values<From, Count, true>(from, *survey_);
+    count_unusual<From, Count, true>(from, *stats_);
   }
-  void count(const Byte* from, Index step, Index values) { survey_->add(from, From, step, values); }
+  void count(const Byte* from, Index step, Index values) { stats_->add(from, From, step, values); }
 
  private:
   static Floats floats(const Byte* from) {
@@ -59,18 +59,18 @@ class Encoder {
   Floats scaled(const Byte* from) const { return multiply(floats(from), factor_); }
 
   Floats factor_;
-  Survey* survey_;
+  ValueStats* stats_;
   Extremes<kKeepsExtremes> extremes_;
   bool has_clipped_ = false;
 };
 
-// Makes an array's values from stored ones. If `Checked`, it keeps their extremes for the job's Survey.
+// Makes an array's values from stored ones. If `Checked`, it keeps their extremes for the job's ValueStats.
 template <Element To, bool Int8, bool Checked>
 class Decoder {
  public:
   static constexpr Index kSize = bytes_of(To), kStored = Int8 ? 1 : 2;
 
-  explicit Decoder(const Job& job) : factor_(splat(job.factor)), extremes_(job.survey) {}
+  explicit Decoder(const Job& job) : factor_(splat(job.factor)), extremes_(job.stats) {}
 
   // Count is 8, 16 or 32. Of 8, those after the first `own` may be padding.
   template <Index Count>

@@ -117,7 +117,7 @@ void unpack_with(const Job& job) {
 template <bool Int8, bool Checked>
 void pack_as(const Job& job) {
   if (job.array.element == Element::kUint8) return pack_frames(job);
-  if (Checked) job.survey->is_complete = true;
+  if (Checked) job.stats->is_complete = true;
   if (job.array.element == Element::kFloat16) return pack_with<Encoder<Element::kFloat16, Int8, Checked>>(job);
   if (job.array.element == Element::kFloat32) return pack_with<Encoder<Element::kFloat32, Int8, Checked>>(job);
   pack_with<Encoder<Element::kFloat64, Int8, Checked>>(job);
@@ -125,38 +125,38 @@ void pack_as(const Job& job) {
 
 template <bool Int8, bool Checked>
 void unpack_as(const Job& job) {
-  if (Checked) job.survey->is_complete = true;
+  if (Checked) job.stats->is_complete = true;
   if (job.array.element == Element::kFloat16) return unpack_with<Decoder<Element::kFloat16, Int8, Checked>>(job);
   if (job.array.element == Element::kFloat32) return unpack_with<Decoder<Element::kFloat32, Int8, Checked>>(job);
   unpack_with<Decoder<Element::kFloat64, Int8, Checked>>(job);
 }
 
 void pack(const Job& job) {
-  if (job.survey) return job.layout.int8 ? pack_as<true, true>(job) : pack_as<false, true>(job);
+  if (job.stats) return job.layout.int8 ? pack_as<true, true>(job) : pack_as<false, true>(job);
   job.layout.int8 ? pack_as<true, false>(job) : pack_as<false, false>(job);
 }
 
 void unpack(const Job& job) {
   if (job.layout.int8) return unpack_as<true, false>(job);
-  job.survey ? unpack_as<false, true>(job) : unpack_as<false, false>(job);
+  job.stats ? unpack_as<false, true>(job) : unpack_as<false, false>(job);
 }
 
 template <Element From>
-void survey_as(const Byte* from, Index count, Survey& found) {
+void count_as(const Byte* from, Index count, ValueStats& found) {
   constexpr Index kCount = 64;
   for (; count >= kCount; count -= kCount, from += kCount * bytes_of(From))
-    survey_values<From, kCount, false>(from, found);
+    count_unusual<From, kCount, false>(from, found);
   found.add(from, From, bytes_of(From), count);
 }
 
-void survey(const Byte* from, Element element, Index count, Survey& found) {
-  if (element == Element::kFloat16) return survey_as<Element::kFloat16>(from, count, found);
-  if (element == Element::kFloat32) return survey_as<Element::kFloat32>(from, count, found);
-  survey_as<Element::kFloat64>(from, count, found);
+void count_values(const Byte* from, Element element, Index count, ValueStats& found) {
+  if (element == Element::kFloat16) return count_as<Element::kFloat16>(from, count, found);
+  if (element == Element::kFloat32) return count_as<Element::kFloat32>(from, count, found);
+  count_as<Element::kFloat64>(from, count, found);
 }
 
 }  // namespace
 
-const Kernels kVectorKernels{kInstructionSet, pack, unpack, survey};
+const Kernels kVectorKernels{kInstructionSet, pack, unpack, count_values};
 
 }  // namespace dla::pack

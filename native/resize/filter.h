@@ -10,8 +10,6 @@ using namespace pack;
 
 constexpr Index kWordsPerHalf = kHalfBytes / 2;
 
-constexpr Index round_up(Index value, Index multiple) { return (value + multiple - 1) / multiple * multiple; }
-
 // Resizes one stream. Its rows are lanes() values for each pixel, written as whole pairs of vectors of words, or as
 // whole vectors of levels.
 class Filter {

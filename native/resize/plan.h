@@ -9,6 +9,8 @@ namespace dla::resize {
 constexpr int kAcrossBits = 8, kDownBits = 15, kAntialiasBits = 14;
 constexpr int kWordBits = 8;  // Of a word, below its level.
 
+constexpr Index kOnePixel = Index{1} << 32;  // In an Axis's units.
+
 // Two samples and their weights. Where only one is needed, both are that one.
 struct TapPair {
   std::int32_t at[2];

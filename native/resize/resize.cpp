@@ -9,7 +9,7 @@
 namespace dla::resize {
 namespace {
 
-constexpr Index kMostPixels = 1 << 16, kOnePixel = Index{1} << 32;
+constexpr Index kMostPixels = 1 << 16;
 
 bool is_sound(const Axis& axis, Index samples, int shift) {
   const auto in_order = [](std::initializer_list<Index> values) {
@@ -73,7 +73,7 @@ Byte* scratch_of(Index bytes) {
   return kept.data() + -reinterpret_cast<std::uintptr_t>(kept.data()) % pack::kCacheLineBytes;
 }
 
-Index whole_lines(Index bytes) { return (bytes + pack::kCacheLineBytes - 1) & -pack::kCacheLineBytes; }
+Index whole_lines(Index bytes) { return pack::round_up(bytes, pack::kCacheLineBytes); }
 
 template <class Item>
 void look_up_rows(const pack::LevelRows& rows, const Byte* tables, const Target& target, Byte* image) {
@@ -166,14 +166,14 @@ void Batch::check(const std::array<Index, 4>& shape) const {
 }
 
 pack::Tally Batch::pack(const pack::Packer& packer, Byte* buffer, const pack::Limits& limits) const {
-  pack::Survey survey = packer.survey(limits);
+  pack::ValueStats stats = packer.new_stats(limits);
   Byte* image = buffer;
   for (const auto& [resizer, planes] : frames) {
-    resizer->run(planes, [&](const pack::LevelRows& rows) { packer.pack_rows(rows, image, survey); });
+    resizer->run(planes, [&](const pack::LevelRows& rows) { packer.pack_rows(rows, image, stats); });
     image += packer.layout().batch_stride;
   }
   packer.zero_gaps(buffer);
-  return survey.tally;
+  return stats.tally;
 }
 
 void Batch::look_up(const Byte* tables, const Target& target) const {

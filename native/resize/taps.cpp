@@ -7,8 +7,6 @@
 namespace dla::resize {
 namespace {
 
-constexpr Index kOnePixel = Index{1} << 32;
-
 TapPair pair_of(Index first, Index second, Index first_weight, Index second_weight) {
   return {{std::int32_t(first), std::int32_t(second)}, {std::int16_t(first_weight), std::int16_t(second_weight)}};
 }

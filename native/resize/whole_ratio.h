@@ -3,7 +3,7 @@
 #pragma once
 
 #include "resize/colours.h"
-#include "resize/comb.h"
+#include "resize/shuffle.h"
 
 namespace dla::resize {
 
@@ -34,8 +34,8 @@ class WholeRatio : public Kernel {
   explicit WholeRatio(const Plan& plan) : stream_(plan.streams[0]) {}
 
   bool choose() {
-    if (Lone) return combs_[0].choose_levels(stream_);
-    return combs_[0].choose_pairs(stream_, 0) && combs_[1].choose_pairs(stream_, kWordsPerHalf);
+    if (Lone) return shuffles_[0].choose_levels(stream_);
+    return shuffles_[0].choose_pairs(stream_, 0) && shuffles_[1].choose_pairs(stream_, kWordsPerHalf);
   }
 
   void resize(const Band& band) const override {
@@ -55,7 +55,7 @@ class WholeRatio : public Kernel {
   // A block is so little work that for_each_block() would add a good share to it.
   [[gnu::noinline]] void resize_blocks(Fixed<SourceRows> rows, const Byte* upper, Index advance, Index count,
                                        Byte* __restrict to) const {
-    const Comb<Windows> first = combs_[0], second = combs_[Lone ? 0 : 1];
+    const Shuffle<Windows> first = shuffles_[0], second = shuffles_[Lone ? 0 : 1];
     for (; count > 0; --count, upper += advance, to += kVecBytes) {
       const Byte* const lower = upper + rows.below;
       rows.prefetch_next<kMostAdvance, !Lone>(upper + first.start());
@@ -64,7 +64,7 @@ class WholeRatio : public Kernel {
   }
 
   const Stream& stream_;
-  Comb<Windows> combs_[2];
+  Shuffle<Windows> shuffles_[2];
 };
 
 // YUV to three colours, where each pixel takes one sample of each chroma.
@@ -76,9 +76,9 @@ class WholeRatioYuv : public Kernel {
   bool choose() {
     for (int source = 0; source < 3; ++source) {
       for (int i = 0; i < 2; ++i) {
-        Comb<Windows>& comb = combs_[source][i];
-        const bool fits = is_mean(source) ? comb.choose_pairs(streams_[source], i * kWordsPerHalf)
-                                          : comb.choose_words(streams_[source], i * kWordsPerHalf, 1);
+        Shuffle<Windows>& shuffle = shuffles_[source][i];
+        const bool fits = is_mean(source) ? shuffle.choose_pairs(streams_[source], i * kWordsPerHalf)
+                                          : shuffle.choose_words(streams_[source], i * kWordsPerHalf, 1);
         if (!fits) return false;
       }
     }
@@ -100,14 +100,14 @@ class WholeRatioYuv : public Kernel {
 #pragma GCC unroll 3
       for (int source = 0; source < 3; ++source) {
         const Byte *const upper = rows[source].block(x), *const lower = upper + rows[source].below;
-        const Byte* const start = upper + combs_[source][0].start();
+        const Byte* const start = upper + shuffles_[source][0].start();
         is_mean(source) ? rows[source].prefetch_next<kCacheLineBytes * Windows, true>(start)
                         : rows[source].prefetch_next<kCacheLineBytes * Windows, false>(start);
 #pragma GCC unroll 2
         for (int i = 0; i < 2; ++i) {
-          const Comb<Windows>& comb = combs_[source][i];
+          const Shuffle<Windows>& shuffle = shuffles_[source][i];
           words[source][i] =
-              is_mean(source) ? multiply_add_words(comb.sums(upper, lower), quarter, lowest) : comb.words(upper);
+              is_mean(source) ? multiply_add_words(shuffle.sums(upper, lower), quarter, lowest) : shuffle.words(upper);
         }
       }
       store_pixels(colours_(words), to + 4 * x);
@@ -116,7 +116,7 @@ class WholeRatioYuv : public Kernel {
 
   const Stream* streams_;
   Colours colours_;
-  Comb<Windows> combs_[3][2];
+  Shuffle<Windows> shuffles_[3][2];
 };
 
 // YUV to three colours at its own size. The even pixels go in one vector and the odd in another, so that the terms of
@@ -166,7 +166,7 @@ class SameSizeYuv : public Kernel {
 
   const Stream* streams_;
   Colours colours_;
-  Comb<Windows> luma_, chroma_[2];
+  Shuffle<Windows> luma_, chroma_[2];
   Picker<1> alternate_;
 };
 

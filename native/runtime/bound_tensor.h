@@ -53,9 +53,9 @@ struct BoundTensor {
               const std::array<int, 4>& axes, const std::optional<std::array<std::int64_t, 4>>& frame_shape,
               pack::Element its_result, std::shared_ptr<Guard> its_guard);
 
-  // Nothing, unless the array can be packed as it is.
+  // The view to pack from, if the array can be packed as it is.
   std::optional<pack::View> input_view(const StridedArray& array) const;
-  // Nothing, unless the array can be unpacked into as it is.
+  // The view to unpack into, if the array can take the result as it is.
   std::optional<pack::View> result_view(const StridedArray& array) const;
 
   std::size_t tensor;  // An index into Module::tensors().

@@ -38,6 +38,15 @@ def test_any_shape_and_strides_are_counted_exactly(format, scale, dtype, seeds):
         assert_same_bits(np.ascontiguousarray(array), np.ascontiguousarray(expected), note)
 
 
+@pytest.mark.parametrize("value", [65520, -65520, 65519])
+def test_one_overflow_among_many_usual_values_is_counted(value):
+    array = np.zeros((1, 4, 16, 16), np.float32)
+    array[0, 1, 2, 3] = value
+    packer = make_packer(Layout.of("dla_linear", "fp16", array.shape), None)
+    counts = packer.pack_and_tally(array[:, ::-1], np.empty(packer.size, np.uint8), -np.inf, np.inf)
+    assert counts == [0, 0, abs(value) >= 65520, 0, 0]
+
+
 def test_int8_results_that_overflow_float16_are_counted():
     packer = make_packer(Layout.of("chw32", "int8", (1, 32, 1, 1)), 1000.0)
     codes = np.arange(50, 82, dtype=np.uint8)

@@ -9,7 +9,7 @@ import traceback
 
 import numpy as np
 
-from dla_toolkit import ClosedError, Context, DeviceTimeoutError, virtual
+from dla_toolkit import ClosedError, Context, DeviceTimeoutError, pack, unpack, virtual
 from dla_toolkit.runtime import faults
 
 ONES = np.ones((1, 32, 32, 32), np.float16)
@@ -61,6 +61,17 @@ def exit_with_daemon_threads_submitting(context):
 
     for _ in range(4):
         threading.Thread(target=keep_submitting, daemon=True).start()
+    time.sleep(0.05)
+    print(adds(context))
+
+
+def exit_with_daemon_threads_packing(context):
+    def keep_packing():
+        while True:
+            unpack(pack(ONES, "chw16"), "chw16", ONES.shape)
+
+    for _ in range(4):
+        threading.Thread(target=keep_packing, daemon=True).start()
     time.sleep(0.05)
     print(adds(context))
 

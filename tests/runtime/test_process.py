@@ -31,7 +31,14 @@ def test_exit_finishes_the_tasks_in_flight(play, mode):
     assert (printed(process), process.stderr) == (["2.0"] * 3, "")
 
 
-@pytest.mark.parametrize("name", ["exit_with_daemon_threads_submitting", "exit_while_a_daemon_thread_words_an_error"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "exit_with_daemon_threads_submitting",
+        "exit_with_daemon_threads_packing",
+        "exit_while_a_daemon_thread_words_an_error",
+    ],
+)
 def test_exit_survives_daemon_threads(play, name):
     assert printed(play(name)) == ["True"]
 

@@ -1,4 +1,4 @@
-// The vector kernels' part in a Survey.
+// How the vector kernels gather ValueStats: counts of unusual values, and the extremes of FP16 ones.
 #pragma once
 
 #include <algorithm>
@@ -16,10 +16,9 @@ template <Element From>
 
 // Counts `Count` contiguous values, a multiple of 8. Only if one is far or not finite are they taken one at a time.
 template <Element From, Index Count, bool Int8>
-[[gnu::always_inline]] inline void survey_values(const Byte* from, Survey& survey) {
-  constexpr float kLargest = std::numeric_limits<float>::max();
-  const Floats low = splat(std::max(survey.limits.low, -kLargest)),
-               high = splat(std::min(survey.limits.high, kLargest));
+[[gnu::always_inline]] inline void count_unusual(const Byte* from, ValueStats& stats) {
+  const float largest = !Int8 && stats.overflow == kHalfOverflow ? kLargestHalf : std::numeric_limits<float>::max();
+  const Floats low = splat(std::max(stats.limits.low, -largest)), high = splat(std::min(stats.limits.high, largest));
   Vec usual = keep_first(kVecBytes);
   Index unclipped = 0;
 #pragma GCC unroll 8
@@ -27,25 +26,25 @@ template <Element From, Index Count, bool Int8>
     const Floats values = load_floats<From>(from + i * bytes_of(From));
     usual = masked(usual, within(values, low, high));
     if constexpr (Int8) {
-      const Floats codes = multiply(values, splat(survey.inverse_scale));
+      const Floats codes = multiply(values, splat(stats.inverse_scale));
       unclipped += count_set_lanes(within(codes, splat(kLowestUnclipped), splat(kHighestUnclipped)));
     }
   }
-  if (__builtin_expect(count_set_lanes(usual) < 8, 0)) return survey.add(from, From, bytes_of(From), Count);
-  if constexpr (Int8) survey.tally.clipped += Count - unclipped;
+  if (__builtin_expect(count_set_lanes(usual) < 8, 0)) return stats.add(from, From, bytes_of(From), Count);
+  if constexpr (Int8) stats.tally.clipped += Count - unclipped;
 }
 
 // The extremes of FP16 values, kept in registers for as long as it lives. Unless `Kept`, it is nothing.
 template <bool Kept>
 class Extremes {
  public:
-  explicit Extremes(Survey* survey) : survey_(survey) {}
+  explicit Extremes(ValueStats* stats) : stats_(stats) {}
   Extremes(const Extremes&) = delete;
 
   [[gnu::always_inline]] ~Extremes() {
     if constexpr (Kept) {
-      auto *positive = reinterpret_cast<Byte*>(&survey_->positive),
-           *negative = reinterpret_cast<Byte*>(&survey_->negative);
+      auto *positive = reinterpret_cast<Byte*>(&stats_->positive),
+           *negative = reinterpret_cast<Byte*>(&stats_->negative);
       store(positive, max_signed_words(load(positive), positive_));
       store(negative, max_unsigned_words(load(negative), negative_));
     }
@@ -63,7 +62,7 @@ class Extremes {
     }
   }
 
-  Survey* survey_;
+  ValueStats* stats_;
   Vec positive_ = zeros(), negative_ = zeros();
 };
 

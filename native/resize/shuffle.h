@@ -29,8 +29,8 @@ inline Index advance_of(const Stream& stream) {
   return (stream.x.begin(2)->at[0] - stream.x.begin(0)->at[0]) * stream.pixel_stride;
 }
 
-// Which sample a byte of a Comb takes. `value` counts the block's results.
-struct Tooth {
+// Which sample a byte of a Shuffle takes. `value` counts the block's results.
+struct Sample {
   static constexpr Index kZero = -1;  // As a value: no sample.
 
   Index value;
@@ -39,11 +39,12 @@ struct Tooth {
 
 // Takes one vector of samples from a block. Each half comes from `Windows` windows that follow each other.
 template <int Windows>
-class Comb {
+class Shuffle {
  public:
-  // `tooth(half, byte)` gives each byte's Tooth. False if they lie too far apart, or the windows would leave the row.
-  template <class Teeth>
-  bool choose(const Stream& stream, Teeth tooth) {
+  // `sample_of(half, byte)` gives each byte's Sample. False if they lie too far apart, or the windows would leave the
+  // row.
+  template <class Samples>
+  bool choose(const Stream& stream, Samples sample_of) {
     constexpr Index kReach = Windows * kHalfBytes;
     const Index last_block = (stream.width - kVecBytes / stream.lanes()) / 2 * advance_of(stream);
     Byte positions[2][kHalfBytes];
@@ -51,8 +52,8 @@ class Comb {
       std::optional<Index> offsets[kHalfBytes];
       Index& start = starts_[half] = stream.row_end - kReach - last_block;
       for (int i = 0; i < kHalfBytes; ++i) {
-        const auto [value, tap] = tooth(half, i);
-        if (value == Tooth::kZero || value % stream.lanes() >= stream.channels) continue;
+        const auto [value, tap] = sample_of(half, i);
+        if (value == Sample::kZero || value % stream.lanes() >= stream.channels) continue;
         offsets[i] = stream.offset(stream.x.begin(value / stream.lanes())->at[tap], value % stream.lanes());
         start = std::min(start, *offsets[i]);
       }
@@ -68,19 +69,19 @@ class Comb {
 
   // The block's 32 results, each from one sample.
   bool choose_levels(const Stream& stream) {
-    return choose(stream, [](int half, int i) { return Tooth{kHalfBytes * half + i, 0}; });
+    return choose(stream, [](int half, int i) { return Sample{kHalfBytes * half + i, 0}; });
   }
 
   // Of each half of the block, eight results from the `first` on, `step` apart, each as the high byte of a word.
   bool choose_words(const Stream& stream, int first, int step) {
     return choose(stream, [&](int half, int i) {
-      return Tooth{i % 2 ? kHalfBytes * half + first + i / 2 * step : Tooth::kZero, 0};
+      return Sample{i % 2 ? kHalfBytes * half + first + i / 2 * step : Sample::kZero, 0};
     });
   }
 
   // Both taps of eight results from the `first` on, of each half of the block.
   bool choose_pairs(const Stream& stream, int first) {
-    return choose(stream, [&](int half, int i) { return Tooth{kHalfBytes * half + first + i / 2, i % 2}; });
+    return choose(stream, [&](int half, int i) { return Sample{kHalfBytes * half + first + i / 2, i % 2}; });
   }
 
   [[gnu::always_inline]] Vec operator()(const Byte* block) const {
