@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from dla_toolkit.types import Array, Feeds
 
 Floats = NDArray[np.float64]
+_Axis = tuple[int, int] | None  # An axis and its length, or None for the whole tensor.
 
 POOR_DB = 6.0
 """Below this, the error is more than half the signal."""
@@ -31,7 +32,7 @@ _LONGEST_PROFILED_AXIS = 4096
 _LEAST_SWING = 2.0**-7  # As a share of the values' size. A smaller swing is lost in any 8 or 16 bits.
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Sums:
     """Running sums for each slice along one axis."""
 
@@ -43,24 +44,25 @@ class _Sums:
     peak: Floats
 
     @classmethod
-    def of(cls, signal: Floats, error: Floats) -> "_Sums":
-        """Both arrays are (before, slices, after)."""
+    def of(cls, signal: Floats, error: Floats, zeros: Array | None) -> "_Sums":
+        """The sums of arrays seen as (before, slices, after). `zeros` marks where both are zero, if anywhere."""
         return cls(
             signal.shape[0] * signal.shape[2],
             np.einsum("isj->s", signal),
             np.einsum("isj,isj->s", signal, signal),
             np.einsum("isj,isj->s", error, error),
-            ((signal == 0) & (error == 0)).sum(axis=(0, 2), dtype=np.float64),
+            np.zeros(signal.shape[1]) if zeros is None else np.einsum("isj->s", zeros, dtype=np.float64),
             np.maximum(signal.max(axis=(0, 2)), -signal.min(axis=(0, 2))),
         )
 
-    def absorb(self, other: "_Sums") -> None:
-        self.count += other.count
-        self.total += other.total
-        self.power += other.power
-        self.noise += other.noise
-        self.zeros += other.zeros
-        self.peak = np.maximum(self.peak, other.peak)
+    def __add__(self, other: "_Sums") -> "_Sums":
+        added = self.total + other.total, self.power + other.power, self.noise + other.noise, self.zeros + other.zeros
+        return _Sums(self.count + other.count, *added, np.maximum(self.peak, other.peak))
+
+    def joined(self) -> "_Sums":
+        """The sums of all the slices taken as one."""
+        total, power, noise, zeros = (x.sum(keepdims=True) for x in (self.total, self.power, self.noise, self.zeros))
+        return _Sums(self.count * self.total.size, total, power, noise, zeros, self.peak.max(keepdims=True))
 
     def signal(self) -> Floats:
         """Power about each slice's mean. A constant has none, and is measured by its size instead."""
@@ -91,14 +93,15 @@ class ErrorMeter:
 
     def __init__(self, working_range: float | None = None) -> None:
         self.working_range = working_range
-        self._sums: dict[tuple[int, int] | None, _Sums] = {}
-        self._thin_axes: set[tuple[int, int] | None] = set()
+        self._sums: dict[_Axis, _Sums] = {}
+        self._thin_axes: set[_Axis] = set()
         self._broken = False
         self._vector_swing: float | None = None
         self.max_error = 0.0
 
     def add(self, expected: ArrayLike, actual: ArrayLike) -> None:
-        signal, result = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
+        """Measures one more sample."""
+        signal, result = np.asarray(expected, np.float64), np.asarray(actual)
         if np.squeeze(signal).shape != np.squeeze(result).shape:
             self._broken, self.max_error = True, math.inf
             return
@@ -106,7 +109,13 @@ class ErrorMeter:
         if not signal.size:
             return
         self.max_error = max(self.max_error, float(error.max()), float(-error.min()))
-        self._absorb(None, signal, error, (1, 1, -1))
+        zeros = (signal == 0) & (error == 0)
+        has_zeros = zeros.any()
+
+        def sums_as(*shape: int) -> _Sums:
+            return _Sums.of(signal.reshape(shape), error.reshape(shape), zeros.reshape(shape) if has_zeros else None)
+
+        by_axis: dict[_Axis, _Sums] = {}
         per_sample = math.prod(signal.shape[1:])
         if per_sample < _MIN_VALUES_FOR_MEAN * max(signal.shape[1:], default=1):
             self._vector_swing = max(self._vector_swing or 0.0, float(np.abs(signal - signal.mean()).max()))
@@ -114,7 +123,18 @@ class ErrorMeter:
             if per_sample // length < _MIN_VALUES_FOR_RANGE:
                 self._thin_axes.add((axis, length))
             if length > 1 and per_sample // length >= _MIN_VALUES_FOR_MEAN:
-                self._absorb((axis, length), signal, error, (math.prod(signal.shape[:axis]), length, -1))
+                by_axis[axis, length] = sums_as(math.prod(signal.shape[:axis]), length, -1)
+        whole = next(iter(by_axis.values())).joined() if by_axis else sums_as(1, 1, -1)
+        self._absorb({None: whole, **by_axis})
+
+    def merge(self, other: "ErrorMeter") -> None:
+        """Takes in the samples that another meter has measured."""
+        self._absorb(other._sums)
+        self._thin_axes |= other._thin_axes
+        self._broken |= other._broken
+        self.max_error = max(self.max_error, other.max_error)
+        if other._vector_swing is not None:
+            self._vector_swing = max(self._vector_swing or 0.0, other._vector_swing)
 
     @property
     def sqnr_db(self) -> float:
@@ -161,9 +181,9 @@ class ErrorMeter:
             return 0.0
         return np.maximum(self.working_range**2 * sums.count, _LEAST_SWING**2 * sums.power)
 
-    def _finite_parts(self, signal: Floats, result: Floats) -> tuple[Floats, Floats]:
+    def _finite_parts(self, signal: Floats, result: Array) -> tuple[Floats, Floats]:
         with np.errstate(invalid="ignore"):
-            error = result - signal
+            error = np.subtract(result, signal, dtype=np.float64)
         finite = np.isfinite(error)
         if finite.all():
             return signal, error
@@ -171,10 +191,9 @@ class ErrorMeter:
             self._broken, self.max_error = True, math.inf
         return np.where(finite, signal, 0.0), np.where(finite, error, 0.0)
 
-    def _absorb(self, key: tuple[int, int] | None, signal: Floats, error: Floats, shape: tuple[int, int, int]) -> None:
-        sums = _Sums.of(signal.reshape(shape), error.reshape(shape))
-        if self._sums.setdefault(key, sums) is not sums:
-            self._sums[key].absorb(sums)
+    def _absorb(self, by_axis: Mapping[_Axis, _Sums]) -> None:
+        for axis, sums in by_axis.items():
+            self._sums[axis] = self._sums[axis] + sums if axis in self._sums else sums
 
     def _groups(self) -> Iterator[_Sums]:
         return (group for axis, sums in self._sums.items() if axis not in self._thin_axes for group in sums.groups())
@@ -197,7 +216,7 @@ class SampleErrors:
         meter = ErrorMeter(self._least)
         meter.add(expected, actual)
         self._powers.append(meter.powers)
-        self.pooled.add(expected, actual)
+        self.pooled.merge(meter)
 
     @property
     def working_range(self) -> float:
@@ -218,11 +237,9 @@ class SampleErrors:
         return min(self.samples_db)
 
     def shortfall(self, median_bar_db: float, worst_bar_db: float) -> str:
-        """In words, how the median or the worst sample misses its bar. Empty if neither does."""
-        for which, ratio_db, bar_db in (
-            ("median", self.median_db, median_bar_db),
-            ("worst", self.worst_db, worst_bar_db),
-        ):
+        """Says how the median or the worst sample misses its bar, or nothing if neither does."""
+        bars = ("median", self.median_db, median_bar_db), ("worst", self.worst_db, worst_bar_db)
+        for which, ratio_db, bar_db in bars:
             if ratio_db < bar_db:
                 return f"the {which} sample has {ratio_db:.1f} dB, where {bar_db:.1f} dB are due"
         return ""
@@ -231,11 +248,11 @@ class SampleErrors:
 def entry_groups(vectors: Array) -> list[Array]:
     """The columns of these samples, one in each row, in groups of like range. A single vector cannot show those."""
     values = np.asarray(vectors, np.float64)[..., None]
-    return _Sums.of(values, np.zeros_like(values)).by_range()
+    return _Sums.of(values, np.zeros_like(values), values == 0).by_range()
 
 
 def profile(array: Array) -> Array:
-    """For each channel, row and column: its mean, its deviation, and the RMS of the deviations along its axis."""
+    """An array's summary: for each channel, row and column, its mean, its deviation and its axis's RMS deviation."""
     values = np.nan_to_num(np.asarray(array, np.float64), posinf=0, neginf=0)
     columns = [np.empty((3, 0))]
     for axis, length in enumerate(values.shape):
@@ -304,6 +321,6 @@ def _worst_group_db(powers: Floats, working_range: float) -> float:
 
 
 def _decibels(signal: ArrayLike, noise: ArrayLike) -> float:
-    """The least of the ratios."""
+    """The least of the ratios of signal to noise, in dB."""
     with np.errstate(divide="ignore", invalid="ignore"):
         return float(np.min(np.where(np.equal(noise, 0), math.inf, 10 * np.log10(np.divide(signal, noise)))))
