@@ -128,7 +128,10 @@ class Switches(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 class TaskRecord(NamedTuple):
-    """Times are seconds of time.perf_counter. A task that was waiting starts the moment that the one before ends."""
+    """One task as the virtual DLA saw it, in seconds of time.perf_counter.
+
+    A task that was waiting starts the moment that the one before it ends.
+    """
 
     core: int
     status: int

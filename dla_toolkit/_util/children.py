@@ -30,7 +30,10 @@ class ChildExit(NamedTuple):
 
 
 def run_child(*arguments: str | os.PathLike[str], stdin: bytes = b"", timeout_s: float | None = None) -> ChildExit:
-    """The child spells options as this process does, and imports what it can, even from additions to `sys.path`."""
+    """Runs Python with these arguments, and says how it ended.
+
+    The child spells options as this process does, and imports what it can, even from additions to `sys.path`.
+    """
     folders = [*filter(None, [os.environ.get("PYTHONPATH")]), *map(str, sys.path)]
     environment = {**os.environ, **spelling_environment(), "PYTHONPATH": os.pathsep.join(folders)}
     try:

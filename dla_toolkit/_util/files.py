@@ -25,7 +25,7 @@ def exists(path: StrPath) -> bool:
 
 
 def as_path(path: StrPath, what: str) -> Path:
-    """A path that the system can look up, and that JSON can hold. It need not exist."""
+    """Checks that the system can look a path up and that JSON can hold it. The path need not exist."""
     if not is_path(path):
         raise InputError(f"Expected the path of a {what}, not {type(path).__name__}.")
     if not (text := os.fspath(path)):
@@ -48,7 +48,7 @@ def cache_folder() -> Path:
 
 
 def read_bytes(path: StrPath, what: str, limit: int = MAX_BINARY_BYTES) -> bytes:
-    """Read a file, which messages call `what`."""
+    """Reads a file, which messages call `what`."""
     path = as_path(path, what)
     try:
         size = path.stat().st_size
@@ -69,7 +69,7 @@ def read_text(path: StrPath, what: str, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_json(path: StrPath, what: str, schema: type[T], version: int | None = None) -> T:
-    """Read and validate a JSON file. With `version`, one of a later format is refused as such."""
+    """Reads and validates a JSON file. With `version`, one of a later format is refused as such."""
     text = read_text(path, what)
     try:
         found = msgspec.json.decode(text, type=_Versioned).format_version if version else None

@@ -32,7 +32,7 @@ def quiet() -> Iterator[None]:
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """Shown on a terminal only, unless the log level has been raised to silence notices."""
+    """Yields the items under a progress bar, if stderr is a terminal and notices are not silenced."""
     if not _is_shown():
         yield from items
         return

@@ -39,7 +39,10 @@ class Kind(NamedTuple):
 
     @classmethod
     def json(cls, name: str, *keys: str) -> "Kind":
-        """An object, or a list that starts with one, with all of `keys`. Name only keys that every release wrote."""
+        """The kind of JSON object, or list that starts with one, that has all of `keys`.
+
+        Name only keys that every release wrote.
+        """
 
         def test(path: Path) -> bool:
             found = msgspec.json.decode(read_bytes(path, name), type=dict[str, Any] | list[dict[str, Any]])
@@ -49,7 +52,7 @@ class Kind(NamedTuple):
 
     @classmethod
     def marked(cls, name: str, *marks: bytes) -> "Kind":
-        """Its first kilobyte holds all of `marks`."""
+        """The kind of file whose first kilobyte holds all of `marks`."""
         return cls(name, lambda path: all(mark in read_start(path, 1024) for mark in marks))
 
     def recognises(self, path: Path) -> bool:
@@ -60,10 +63,7 @@ class Kind(NamedTuple):
 
 
 def check_not_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Refuses outputs that are inputs, under any of their names, hard links included.
-
-    Files that do not exist yet count too.
-    """
+    """Refuses outputs that are inputs under any name, hard links included, whether or not they exist yet."""
     written = {_identity(output): output for output in outputs}
     for source in inputs:
         if output := written.get(_identity(source)):
@@ -200,7 +200,7 @@ def _swap_all(folder: Path, names: list[str], scratch: Path) -> None:
 
 
 def _swap(folder: Path, names: list[str], source: Path) -> None:
-    """An index comes first and goes last, so that no file of an output is ever found without it."""
+    """Moves files into place. An index comes first and goes last, so that no file is ever found without it."""
     for name in names if (source / names[0]).exists() else reversed(names):
         if (source / name).exists():
             (folder / name).parent.mkdir(exist_ok=True)
@@ -219,7 +219,7 @@ def _keep(folder: Path, names: list[str], store: Path) -> None:
 
 
 def _scratch_folders(folder: Path) -> dict[Path, str | None]:
-    """Each with the name of the index that may rely on it."""
+    """The scratch folders in a folder, each with the name of the index that may rely on it."""
     found: dict[Path, str | None] = {}
     with suppress(OSError):
         for scratch in (folder / name for name in os.listdir(folder) if name.startswith(_SCRATCH)):  # noqa: PTH208
@@ -250,7 +250,7 @@ def _tidy(folder: Path, finished: str | None = None) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """One writer at a time. The lock is on the folder itself, so it leaves no file and ends with its process."""
+    """Admits one writer at a time. The lock is on the folder itself, so it leaves no file and ends with its process."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor, deadline = os.open(folder, os.O_RDONLY | os.O_DIRECTORY), time.monotonic() + MAX_LOCK_WAIT_S
     try:

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 def printable(text: str, *, keep_lines: bool = False) -> str:
     """Spell out control characters, so that a name from a user's file cannot drive the terminal."""
-    return "".join(c if c.isprintable() or (keep_lines and c == "\n") else ascii(c)[1:-1] for c in text)
+    unprintable = (c for c in set(text) if not (c.isprintable() or (keep_lines and c == "\n")))
+    return text.translate({ord(c): ascii(c)[1:-1] for c in unprintable})
 
 
 def shape_text(shape: Iterable[int | None]) -> str:

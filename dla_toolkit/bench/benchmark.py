@@ -273,7 +273,7 @@ def _open_contexts(loadable: Loadable, settings: Settings) -> Iterator[list[Cont
 
 
 def _clock_mhz(context: Context, settings: Settings) -> int:
-    """cuDLA counts cycles, so a wrong clock would scale every layer's time."""
+    """The clock by which cuDLA's cycles become times. A wrong one would scale every layer's, so none is guessed."""
     if settings.clock_mhz or context.device == "virtual":
         return settings.clock_mhz or virtual.CLOCK_MHZ
     if clock_hz := system.dla_clock_hz(context.core):
@@ -298,7 +298,7 @@ def _report(contexts: list[Context], settings: Settings, times: Times, watch: Bo
         log.warning(
             "Running time varies by %.1f%%. Fix the clocks with jetson_clocks.", 100 * summary.running_variation
         )
-    host_parts = times.total("host")
+    host_parts, latencies, runs = times.total("host"), records["latencyMs"], settings.avg_runs
     return BenchReport(
         device=conditions.device,
         conditions=conditions,
@@ -306,9 +306,7 @@ def _report(contexts: list[Context], settings: Settings, times: Times, watch: Bo
         throughput=throughput(None),
         throughput_by_core={core: throughput(core) for core in conditions.cores},
         host_parts_ms=Distribution.of(host_parts, settings.percentiles) if host_parts.any() else None,
-        average_latencies_ms=statistics.averages(records["latencyMs"], settings.avg_runs)
-        if settings.avg_runs
-        else None,
+        average_latencies_ms=statistics.averages(latencies, runs) if runs else None,
         memory=read_memory(contexts),
         energy=watch.energy(summary.throughput_qps),
     )

@@ -1,25 +1,25 @@
 """Builds what is not yet a loadable, and caches builds by the content of all that goes into them."""
 
 import contextlib
-import hashlib
 import logging
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from dla_toolkit import __version__, system
+from dla_toolkit import system
 from dla_toolkit._util import files
+from dla_toolkit._util.hashing import sha256, sha256_of_json
 from dla_toolkit._util.options import option, option_name
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import Loadable, is_loadable
+from dla_toolkit.remote.client import own_digest
 
 log = logging.getLogger(__name__)
 
 PATH_OPTIONS = ("calibration_data", "calibration_cache")
-_BLOCK_BYTES = 1 << 20
+_ACCURACY_OPTIONS = ("min_sqnr", "max_drop", "min_metric")
 
 
 def obtain_loadable(model: str | None, build: Mapping[str, Any], cache: str | None = None) -> tuple[Loadable, bool]:
@@ -51,7 +51,7 @@ def with_placeholder_scales(model: str, build: Mapping[str, Any]) -> dict[str, A
 
     One that is to be saved, or to reach an accuracy, is left to be refused.
     """
-    needs_real_scales = any(build.get(name) is not None for name in (*PATH_OPTIONS, "output", "min_sqnr"))
+    needs_real_scales = any(build.get(name) is not None for name in (*PATH_OPTIONS, "output", *_ACCURACY_OPTIONS))
     if build.get("precision") != "int8" or needs_real_scales or is_loadable(model) or Path(model).is_dir():
         return dict(build)
     from dla_toolkit.compiler.frontend import load_model
@@ -72,23 +72,19 @@ def with_placeholder_scales(model: str, build: Mapping[str, Any]) -> dict[str, A
 
 
 def build_key(model: str | None, build: Mapping[str, Any]) -> str:
+    """A digest of all that goes into a build: the model, the options' files, this machine and this copy of the code."""
     contents = {name: content_digest(Path(build[name])) for name in PATH_OPTIONS if build.get(name)}
-    machine = __version__, system.is_tegra(), system.read_board(), system.tensorrt_version()
+    machine = own_digest(), system.is_tegra(), system.read_board(), system.tensorrt_version()
     sources = [content_digest(path) for path in _model_files(Path(model))] if model else None
-    return hashlib.sha256(msgspec.json.encode([sources, {**build, **contents}, machine], order="sorted")).hexdigest()
+    return sha256_of_json([sources, {**build, **contents}, machine])
 
 
 def content_digest(path: Path) -> str:
-    """A hash of a file, or of every file in a folder, in order."""
-    digest = hashlib.sha256()
-    try:
-        for file in filter(Path.is_file, files.walk(path)) if path.is_dir() else [path]:
-            with file.open("rb") as stream:
-                while block := stream.read(_BLOCK_BYTES):
-                    digest.update(block)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    return digest.hexdigest()
+    """A digest of a file, or of a folder's files with their names, which say what is read and for which input."""
+    if not path.is_dir():
+        return sha256(path)
+    members = filter(Path.is_file, files.walk(path))
+    return sha256_of_json([(os.fsencode(file.relative_to(path)), sha256(file)) for file in members])
 
 
 def _model_files(model: Path) -> Iterator[Path]:

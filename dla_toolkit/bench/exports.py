@@ -34,7 +34,7 @@ def times(result: Benchmark) -> list[dict[str, float]]:
 
 
 def output(result: Benchmark) -> list[dict[str, Any]]:
-    """INT8 outputs as their raw codes."""
+    """The outputs in the form of trtexec's --exportOutput, with INT8 ones as their raw codes."""
     entries = []
     for spec, array in result.outputs:
         values = np.rint(array.astype(np.float64) / spec.scale).astype(int) if spec.scale else array
@@ -128,7 +128,7 @@ def _slices(result: Benchmark) -> Iterator[tuple[str, int, str, float, float]]:
 
 
 class _Tracks:
-    """Slices on one track may not overlap, so a stage gets as many tracks as it has work in flight."""
+    """The timeline's tracks. Slices on one may not overlap, so a stage gets as many as it has work in flight."""
 
     def __init__(self) -> None:
         self._busy_until: dict[tuple[int, str], dict[int, float]] = {}
@@ -155,7 +155,7 @@ def files_of(path: files.StrPath, export: str) -> list[tuple[Path, saving.Kind]]
 
 
 def write(path: files.StrPath, export: str, document: Any, result: Benchmark) -> None:
-    """trtexec's shapes have no room for the device and the conditions, so those go in a file beside."""
+    """Writes an export and, beside it, the device and conditions, for which trtexec's shapes have no room."""
     (beside, _), (file, kind) = both = files_of(path, export)
     contents = {beside.name: files.to_json(result.report.conditions), file.name: files.to_json(document)}
     saving.write_files(file.parent, contents, lambda: [f.name for f, its in both if its.recognises(f)], kind.name)

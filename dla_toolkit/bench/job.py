@@ -73,5 +73,5 @@ def run_job_in(program: str, job: BenchJob) -> JobOutcome:
 
 
 def answer_job(do: Callable[[BenchJob], JobOutcome]) -> None:
-    """The child's side: the job comes on standard input, and the outcome goes to the file that the argument names."""
+    """Does a job in the child. It comes on standard input, and its outcome goes to the file in the argument."""
     Path(sys.argv[1]).write_bytes(msgspec.json.encode(do(msgspec.json.decode(sys.stdin.buffer.read(), type=BenchJob))))

@@ -49,7 +49,7 @@ class Lane:
 
 
 def run_loop(workloads: Sequence[Workload], settings: Settings, seconds: float, iterations: int) -> list[Lane]:
-    """Each workload runs for at least that long and that often, on `settings.threads` threads."""
+    """Runs each workload for at least that long and that often, on `settings.threads` threads."""
     stop = threading.Event()
     deadline, share = time.perf_counter() + seconds, math.ceil(iterations / settings.threads)
     lanes = [workload for workload in workloads for _ in range(settings.threads)]
@@ -150,7 +150,7 @@ class Times:
         return sum((span.end - span.start for span in self.spans if span.stage in stages), np.zeros(len(self.cores)))
 
     def records(self) -> Records:
-        """Packing stands for the copy to the device, and unpacking for the copy back. Host parts count as compute."""
+        """trtexec's columns. Packing and unpacking stand for its two copies, and host parts count as compute."""
         first = {span.stage: span for span in reversed(self.spans)}
         last = {span.stage: span for span in self.spans}
         packing, compute, unpacking = self.total("pack"), self.total("run", "host"), self.total("unpack")

@@ -3,11 +3,13 @@
 import csv
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from dla_toolkit.errors import DeviceError
+
+_COLUMNS = ("layer_name", "start_ms", "end_ms")
 
 
 class LayerSpan(NamedTuple):
@@ -40,11 +42,17 @@ class Profile:
 
 
 def parse_layers(text: str) -> list[LayerSpan]:
-    """By the header's names, since later releases add columns."""
-    rows = csv.DictReader(text.rstrip("\0").strip().splitlines(), quotechar="'", skipinitialspace=True)
+    """The layers in cuDLA's CSV text."""
+    return list(map(LayerSpan._make, _rows(text)))
+
+
+def _rows(text: str) -> list[tuple[str, float, float]]:
+    """Each layer's name, start and end. Columns are found by name, since later releases add some."""
     try:
-        return [LayerSpan(row["layer_name"], float(row["start_ms"]), float(row["end_ms"])) for row in rows]
-    except (KeyError, TypeError, ValueError, csv.Error) as error:
+        rows = csv.reader(text.rstrip("\0").strip().splitlines(), quotechar="'", skipinitialspace=True)
+        name, start, end = map(next(rows, _COLUMNS).index, _COLUMNS)
+        return [(row[name], float(row[start]), float(row[end])) for row in rows if row]
+    except (IndexError, ValueError, csv.Error) as error:
         raise DeviceError(f"cuDLA's layer statistics are in a form that we do not know: {text[:200]!r}") from error
 
 
@@ -63,22 +71,22 @@ class Profiler:
 
     def profile(self) -> Profile:
         times: dict[str, list[float]] = defaultdict(list)
-        parts: list[list[LayerSpan]] = []
         for run in self._runs:
-            parts = [parse_layers(text) for text in run]
-            for name, duration in _by_name(layer for part in parts for layer in part).items():
+            for name, duration in _durations(run).items():
                 times[name].append(duration)
         total = sum(map(sum, times.values())) or 1.0
         layers = [
             LayerTime(name, sum(values), statistics.fmean(values), statistics.median(values), 100 * sum(values) / total)
             for name, values in times.items()
         ]
-        return Profile(len(self._runs), self.clock_mhz, layers, parts)
+        last_run = [parse_layers(text) for run in self._runs[-1:] for text in run]
+        return Profile(len(self._runs), self.clock_mhz, layers, last_run)
 
 
-def _by_name(layers: Iterable[LayerSpan]) -> dict[str, float]:
-    """One layer may be several hardware operations of the same name."""
+def _durations(run: Sequence[str]) -> dict[str, float]:
+    """Each layer's time in one run. A layer may be several hardware operations of the same name."""
     durations: dict[str, float] = defaultdict(float)
-    for layer in layers:
-        durations[layer.name] += layer.end_ms - layer.start_ms
+    for text in run:
+        for name, start_ms, end_ms in _rows(text):
+            durations[name] += end_ms - start_ms
     return durations

@@ -25,7 +25,7 @@ def input_names_on(remote: Remote, loadable: Loadable, settings: Settings) -> li
 
 
 def _to_send(loadable: Loadable, settings: Settings) -> tuple[Loadable, Settings]:
-    """Timing needs no examples."""
+    """The loadable and settings as they can be sent. Timing needs no examples."""
     bare = Loadable(loadable.contents, loadable.manifest, loadable.path)
     return bare, replace(settings, scales=scales_to_send(settings.scales))
 

@@ -5,7 +5,6 @@ As a program, it is the child process that prepares.
 
 import contextlib
 import dataclasses
-import hashlib
 import shutil
 import tempfile
 import threading
@@ -13,7 +12,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from dla_toolkit.bench.builds import build_key
@@ -27,7 +25,7 @@ from dla_toolkit.compiler.pipeline import without_unasked_samples
 from dla_toolkit.errors import DlaError, InputError
 from dla_toolkit.loadable.bundle import Loadable, is_loadable
 from dla_toolkit.remote.arguments import data_path_to_send, loadable_to_send, prepared_to_send, scales_to_send
-from dla_toolkit.remote.client import Remote, Upload, own_digest
+from dla_toolkit.remote.client import Remote, Upload
 from dla_toolkit.remote.worker import kept_folder
 
 _BACKEND_OPTIONS = ("target", "timing_cache")
@@ -46,7 +44,7 @@ class _Files:
 
 
 def run_job_on(remote: Remote, job: BenchJob) -> JobOutcome:
-    """Raises RemoteError if that machine stops answering, which says nothing of the job."""
+    """Runs a job on another machine. If that stops answering, the RemoteError says nothing of the job."""
     with tempfile.TemporaryDirectory(prefix="dla_toolkit-") as scratch:
         loadable, sent, build = None, None, job.build
         if job.model and is_loadable(job.model):
@@ -75,14 +73,13 @@ def _each(paths: Any, change: Any) -> Any:
 
 
 def _run(job: BenchJob, files: _Files) -> tuple[JobOutcome, bytes | None]:
-    """On the board: the outcome, and the timing cache if the build changed it."""
+    """Runs a job on the board. Gives its outcome, and the timing cache if the build changed it."""
     model = str(files.loadable.save(files.loadable.name) if files.loadable else files.prepared)
     before = read_timings(files.timing_cache)
     build = {**job.build, **({"timing_cache": str(files.timing_cache)} if files.timing_cache else {})}
     cache = None
     if job.cache and files.prepared:
-        key = hashlib.sha256(msgspec.json.encode([own_digest(), build_key(model, build)])).hexdigest()
-        cache = str(kept_folder(f"build-{key}"))
+        cache = str(kept_folder(f"build-{build_key(model, build)}"))
     data = {"inputs": _each(files.inputs, str), "expected": _each(files.expected, str)}
     job = replace(job, model=model, build=build, cache=cache, **data)
     outcome = run_job(job)
@@ -94,8 +91,7 @@ def _prepare_in_child(job: BenchJob, jetpack: str | None, cache: Path) -> tuple[
     options = {name: value for name, value in job.build.items() if name not in _BACKEND_OPTIONS}
     if not (job.model and Path(job.model).is_dir()):
         options["jetpack"] = options.get("jetpack") or jetpack
-    key = f"{own_digest()}-{build_key(job.model, options)}"
-    folder = cache / key / f"{Path(job.model or 'sample').stem}.prepared"
+    folder = cache / build_key(job.model, options) / f"{Path(job.model or 'sample').stem}.prepared"
     with _preparing[folder]:  # Two boards may want the same.
         return folder, run_job_in(__name__, replace(job, build=options, cache=str(folder)))
 

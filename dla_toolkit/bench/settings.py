@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 
+from dla_toolkit._util.arithmetic import round_up
 from dla_toolkit._util.files import StrPath
 from dla_toolkit._util.options import option, option_name
 from dla_toolkit.errors import InputError
@@ -75,7 +76,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             name = "cuda_graph" if self.cuda_graph else "managed_memory"
             raise InputError(f"{both} need CUDA, which standalone mode does not use.", option=name)
         # Every thread drives as many streams, and the report must say how many ran.
-        msgspec.structs.force_setattr(self, "streams", self.streams + -self.streams % self.threads)
+        msgspec.structs.force_setattr(self, "streams", round_up(self.streams, self.threads))
         if self.window * self.threads > MAX_DEPTH:
             self._refuse(
                 "streams", f"and {option_name('threads')} ask for more tasks in flight than a core's {MAX_DEPTH}"

@@ -19,15 +19,13 @@ from dla_toolkit._util.values import checked, from_keywords
 from dla_toolkit.bench.builds import PATH_OPTIONS
 from dla_toolkit.bench.job import BenchJob, JobOutcome, run_job
 from dla_toolkit.bench.settings import Settings, SettingsKeywords
-from dla_toolkit.compiler.options import ModelKeywords, ModelOptions, TargetName
+from dla_toolkit.compiler.options import INT8_OPTIONS, ModelKeywords, ModelOptions, TargetName
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import is_loadable
 from dla_toolkit.loadable.layout import Precision
 from dla_toolkit.remote.client import RemoteSource, connect
 
 InputShapes = Mapping[str, Sequence[int]]
-
-_INT8_ONLY = (*PATH_OPTIONS, "min_sqnr", "layer_precision")
 
 
 class BuildKeywords(ModelKeywords, total=False):
@@ -112,14 +110,21 @@ def sweep(
         precisions or [given.get("precision", "fp16")], shapes or [{}], batches
     ):
         sizes = _with_batch({**fixed, **shape}, declared, batch)
-        dropped = _INT8_ONLY if precision == "fp16" and "int8" in precisions else ()
-        options = {name: value for name, value in given.items() if name not in dropped}
-        options |= {"precision": precision, "shape": sizes}
+        options = _for_fp16(given) if precision == "fp16" and "int8" in precisions else given
+        options = {**options, "precision": precision, "shape": sizes}
         _model_options(options, precision)
         job = BenchJob(model=str(model), build=options, settings=timing, keep_latencies=keep_latencies)
         jobs.append((precision, batch, sizes, job))
     outcomes = _outcomes([job for *_, job in jobs], remote)
     return (Point(Path(model).name, *point[:3], outcome) for point, outcome in zip(jobs, outcomes, strict=True))
+
+
+def _for_fp16(build: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of an INT8 build, for its FP16 counterpart. Layers pinned to FP32 still run on the host."""
+    options = {name: value for name, value in build.items() if name not in (*PATH_OPTIONS, *INT8_OPTIONS)}
+    pins = _model_options(build, "int8").layer_precision
+    kept = {pattern: "fp32" if pin == "fp32" else "fp16" for pattern, pin in pins.items()}
+    return options | {"layer_precision": kept if "fp32" in kept.values() else {}}
 
 
 def _outcomes(jobs: Sequence[BenchJob], remote: RemoteSource | None) -> Iterator[JobOutcome]:
@@ -137,7 +142,7 @@ def points_csv(points: Sequence[Point]) -> bytes:
 
 
 def _spreadsheet_text(value: Any) -> Any:
-    """A leading apostrophe keeps a name from being taken for a formula."""
+    """A value as a cell. A leading apostrophe keeps a name from being taken for a formula."""
     if not isinstance(value, str):
         return value
     return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from dla_toolkit._util.text import names_text, shape_text
 from dla_toolkit.bench.benchmark import measure
@@ -23,7 +22,7 @@ from dla_toolkit.verify.verification import verify_loadable
 
 
 def check_outputs(loadable: Loadable, job: BenchJob, tolerance: Tolerance) -> None:
-    """Against the expected files on every core to be timed, or else as `verify` would."""
+    """Checks the outputs on every core to be timed: against the expected files, or else as `verify` would."""
     settings = job.settings
     options = settings.context_options()
     for core in [settings.core] if settings.core != "all" else _cores(loadable, options):
@@ -44,7 +43,7 @@ def _cores(loadable: Loadable, options: dict[str, Any]) -> list[int]:
 
 
 def _by_name(expected: dict[str, str] | str, outputs: list[str]) -> dict[str, str]:
-    named = dict(zip(outputs[:1], [expected], strict=True)) if isinstance(expected, str) else expected
+    named = {outputs[0]: expected} if isinstance(expected, str) else expected
     if unknown := [name for name in named if name not in outputs]:
         raise InputError(f"The model has no output {names_text(unknown)}; it has {names_text(outputs)}.")
     if isinstance(expected, str) and len(outputs) > 1:
@@ -80,6 +79,7 @@ def _require_passing(tensors: list[TensorResult]) -> None:
 
 
 def do(job: BenchJob) -> JobOutcome:
+    """Does a job in this process. A failure is an outcome too."""
     failure: Status = "build_failed"
     try:
         loadable, was_cached = obtain_loadable(job.model, job.build, job.cache)
@@ -92,10 +92,8 @@ def do(job: BenchJob) -> JobOutcome:
     except DlaError as error:
         is_mismatch = failure == "error" and isinstance(error, MismatchError)
         return JobOutcome(status="mismatch" if is_mismatch else failure, message=str(error))
-    outcome = JobOutcome(status="passed", report=result.report, build_was_cached=was_cached)
-    return (
-        replace(outcome, latencies_ms=result.times.records()["latencyMs"].tolist()) if job.keep_latencies else outcome
-    )
+    latencies = result.times.records()["latencyMs"].tolist() if job.keep_latencies else None
+    return JobOutcome(status="passed", report=result.report, latencies_ms=latencies, build_was_cached=was_cached)
 
 
 if __name__ == "__main__":

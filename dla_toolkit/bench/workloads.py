@@ -23,7 +23,7 @@ from dla_toolkit.types import Array, Feeds
 
 
 def input_arrays(context: Context, data: Any) -> list[Array]:
-    """In the types that the loadable's caller would submit, since packing's cost depends on them."""
+    """The inputs to time with, in the types that a caller would submit, since packing's cost depends on them."""
     interface = interface_of(context)
     if data is None:
         feeds = _noise(context, interface)
@@ -36,7 +36,7 @@ def input_arrays(context: Context, data: Any) -> list[Array]:
 
 
 def _noise(context: Context, interface: Interface) -> Feeds:
-    """In the range that an INT8 model was calibrated for, since the context refuses values far beyond it."""
+    """Random inputs in the range that the model was built for, since the context refuses values far beyond it."""
     manifest = context.loadable.manifest
     if manifest and manifest.int8 and (stored := context.loadable.examples()):
         return Examples.from_bytes(stored, interface).items[0].inputs

@@ -27,6 +27,7 @@ TargetName = Literal["auto", "tensorrt", "virtual"]
 DEFAULT_POOL_BYTES = {"sram": 1 << 20, "local_dram": 1 << 30, "global_dram": 512 << 20}
 BOARD_OPTIONS = {*DEFAULT_POOL_BYTES, "sparse", "no_check"}
 """They steer only the backend, so a prepared folder leaves them open."""
+INT8_OPTIONS = ("calibration_cache", "max_drop", "max_ms", "min_sqnr", "min_metric")
 
 MIN_POOL_BYTES = 4096
 _PREPROCESS_FIELDS = Preprocess.__struct_fields__
@@ -257,7 +258,7 @@ class ModelOptions:
         if self.precision == "int8":
             return
         int8 = option("precision", "int8")
-        for name in ("calibration_cache", "max_drop", "max_ms", "min_sqnr", "min_metric"):
+        for name in INT8_OPTIONS:
             if getattr(self, name) is not None:
                 raise InputError(f"{option_name(name)} applies to INT8 only. Add {int8}, or drop it.", option=name)
         if "int8" in self.layer_precision.values():

@@ -13,7 +13,7 @@ _KERNEL_LOG = "`sudo dmesg | grep -i nvdla` shows what the kernel's driver made 
 
 
 def cuda_python_version() -> str | None:
-    """Up to 12.6 there was only the package cuda-python; since then its driver API is the package cuda-bindings."""
+    """The version of cuda-bindings or, up to 12.6, of cuda-python, which then held the driver API."""
     names = ("cuda-bindings", "cuda-python")
     return next((found.version for name in names for found in metadata.distributions(name=name)), None)
 

@@ -60,9 +60,9 @@ class _Findings(NamedTuple):
 
 
 def diagnose(*, remote: RemoteSource | None = None) -> Diagnosis:
-    """On a Jetson, `ok` means that the sample builds and runs in both modes; elsewhere, on the virtual DLA.
+    """Examines this machine, or `remote`, and tries the sample on it.
 
-    With `remote`, it examines that machine.
+    On a Jetson, `ok` means that the sample builds and runs in both modes; elsewhere, that it does on the virtual DLA.
     """
     if remote is not None:
         with connect(remote) as connection:
@@ -160,11 +160,8 @@ def _try(device: str, mode: str, sample: Path, cores: int) -> SampleTrial:
     attempt = probe.try_sample(device, mode, str(sample), cores)
     if attempt.error is None:
         return SampleTrial(mode, "passed", f"Exact on {f'each of {cores} cores' if cores > 1 else 'the one core'}.")
-    return SampleTrial(
-        mode,
-        "skipped" if attempt.machine_lacks and device == "virtual" and mode == "hybrid" else "failed",
-        attempt.error,
-    )
+    lacks_a_gpu = attempt.machine_lacks and device == "virtual" and mode == "hybrid"
+    return SampleTrial(mode, "skipped" if lacks_a_gpu else "failed", attempt.error)
 
 
 def _skipped(mode: str, obstacles: list[Problem]) -> SampleTrial:

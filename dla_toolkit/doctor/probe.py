@@ -3,10 +3,10 @@
 Given a device, the child asks what is there. Given also a mode, a loadable and a count of cores, it runs the sample.
 """
 
-import ctypes
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -55,8 +55,11 @@ def _in_child(answer: type[T], if_dead: Callable[[str], T], *arguments: str) -> 
 
 def _drivers(device: Any) -> Drivers:
     from dla_toolkit.runtime import driver
+    from dla_toolkit.runtime.cuda.driver import driver_version
 
-    found = Drivers(cuda=_cuda_driver_version())
+    found = Drivers()
+    with suppress(MachineError):
+        found.cuda = driver_version()
     try:
         found.cudla = driver.version(device)
         found.cores = driver.core_count(device)
@@ -67,18 +70,6 @@ def _drivers(device: Any) -> Drivers:
     except DlaError as error:
         found.nvsci_error = _words(error)
     return found
-
-
-def _cuda_driver_version() -> str | None:
-    """Asked without cuda-python, which may be the very thing that is wrong."""
-    from dla_toolkit.runtime.cuda.driver import library
-
-    number = ctypes.c_int()
-    try:
-        library().cuDriverGetVersion(ctypes.byref(number))
-    except MachineError:
-        return None
-    return f"{number.value // 1000}.{number.value % 1000 // 10}" if number.value else None
 
 
 def _attempt(device: Any, mode: Any, loadable: str, cores: str) -> Attempt:

@@ -39,7 +39,7 @@ class Loadable:
 
     @classmethod
     def open(cls, source: "LoadableSource") -> "Loadable":
-        """From a file, a split model's folder, or a bare loadable's bytes."""
+        """Reads a file or a split model's folder, or takes a bare loadable's bytes."""
         if isinstance(source, Loadable):
             return source
         if isinstance(source, bytes | bytearray | memoryview):

@@ -36,7 +36,10 @@ def format_cache(scales: Mapping[str, float], tensorrt: tuple[int, ...] = (8,)) 
 
 
 def _header(tensorrt: tuple[int, ...]) -> str:
-    """DLA takes only this calibrator's caches. NVIDIA's tools write 8600 for any TensorRT 8, which 10 rejects."""
+    """The first line of a cache of the one calibrator that DLA takes.
+
+    NVIDIA's tools write 8600 for any TensorRT 8, which 10 rejects.
+    """
     major, minor, patch = (*tensorrt, 0, 0)[:3]
     version = 8600 if major < 10 else 10000 * major + 100 * minor + patch
     return f"TRT-{version}-EntropyCalibration2"

@@ -52,7 +52,7 @@ class LoadableFile:
 
     @property
     def layer_names(self) -> list[str] | None:
-        """Each once, and not in the graph's order. None unless the list has the one form that we know."""
+        """The layers' names, each once and in no useful order, or None if the list has a form that we do not know."""
         data = self.blobs.get(schema.LAYER_LIST_BLOB, b"")
         count = int.from_bytes(data[:4], "little")
         if len(data) != schema.layer_list_bytes(count):
@@ -62,7 +62,7 @@ class LoadableFile:
 
 
 class MalformedError(Exception):
-    """The message says what is wrong, as a clause."""
+    """A file's structure is broken. The message says how, as a clause."""
 
 
 class FlatTable:
@@ -80,7 +80,7 @@ class FlatTable:
         self._offsets = self._slice(vtable, vtable_bytes)[4:]
 
     def number(self, slot: int, code: str) -> int:
-        """`code` is the struct module's. An absent field is 0."""
+        """A numeric field, by its format `code` in the struct module. An absent field is 0."""
         position = self._field(slot)
         return self._unpack(f"<{code}", position)[0] if position else 0
 
@@ -127,7 +127,7 @@ class FlatTable:
 
 
 def read_loadable(content: bytes, name: str) -> LoadableFile:
-    """Raises an InputError that says what the file is, if it is no whole loadable. Messages call the file `name`."""
+    """Parses a loadable, which messages call `name`. For any other file, the InputError says what it is."""
     file = memoryview(content)
     identifier = bytes(file[4:8])
     marked = identifier in (schema.REAL_IDENTIFIER, schema.VIRTUAL_IDENTIFIER)
@@ -153,8 +153,7 @@ def read_loadable(content: bytes, name: str) -> LoadableFile:
                 f"The loadable {name} is truncated or corrupt: {error}. Copy or build it again."
             ) from error
         raise InputError(
-            f"The file {name} is not a DLA loadable, or is one that is truncated or corrupt. "
-            "Make one with `python -m dla_toolkit build-loadable`."
+            f"The file {name} is not a DLA loadable, or is one that is truncated or corrupt. {_REBUILD}."
         ) from error
 
 

@@ -103,18 +103,16 @@ def _formats_of(precision: Precision) -> list[Format]:
 
 
 def _formats_named(descriptor: TensorDescriptor, precision: Precision) -> list[Format]:
-    """Those that the descriptor's format or its category stands for: which of the two to trust is not known."""
+    """The formats that the descriptor's format code or category stands for, since either may be the true one."""
     formats = _formats_of(precision)
-    if (
-        descriptor.data_format == descriptor.data_category == 0
-    ):  # Never filled in, though 0 is also an image's category.
-        return formats
     codes = descriptor.data_format, descriptor.data_category
+    if codes == (0, 0):  # They were never filled in, though 0 is also an image's category.
+        return formats
     return [format for format in formats if any(map(operator.eq, codes, FORMAT_AND_CATEGORY[format]))] or formats
 
 
 def _has_shape(descriptor: TensorDescriptor, binding: Binding) -> bool:
-    """The channels may be counted with their padding, and the batch may show only in the size."""
+    """Whether the shapes agree. Channels may be counted with their padding, and the batch only in the size."""
     n, c, h, w = binding.nchw
     layout = binding.layout
     padded = layout.batch_stride // layout.plane_stride * layout.lanes
@@ -162,7 +160,7 @@ def _uncertain(descriptor: TensorDescriptor, reason: str) -> InputError:
 
 
 def bindings_of(descriptors: Sequence[TensorDescriptor], scales: Scales) -> tuple[Binding, ...]:
-    """For a loadable with no manifest: NCHW tensors in cuDLA's order, float16, or float32 for INT8's real values."""
+    """The bindings of a loadable with no manifest: NCHW in cuDLA's order, float16, or float32 from INT8."""
     if len({descriptor.model_name for descriptor in descriptors}) < len(descriptors):
         raise InputError(
             "Some tensors of the loadable cannot be told apart, since cuDLA keeps only 80 characters of a name. "
@@ -198,7 +196,7 @@ def unnamed_inputs_error(names: Sequence[str]) -> InputError:
 
 
 def check_order_agrees(interface: Interface, order: TensorOrder) -> None:
-    """A manifest knows the model's order."""
+    """Refuses a `tensor_order` that contradicts the manifest."""
     names = [[tensor.name for tensor in side] for side in (interface.inputs, interface.outputs)]
     if order != "cudla" and _in_stated_order(names, order) != names:
         message = f"The manifest has the order {names_text(names[0] + names[1])}. Leave tensor_order out."
@@ -216,13 +214,13 @@ def _in_stated_order(sides: list[list[str]], order: Sequence[str]) -> list[list[
     return stated
 
 
-def interface_of(inputs: Sequence[Binding], outputs: Sequence[Binding]) -> Interface:
+def bare_interface(inputs: Sequence[Binding], outputs: Sequence[Binding]) -> Interface:
     ins, outs = (tuple(Tensor(name=b.name, shape=b.shape, dtype=b.dtype) for b in side) for side in (inputs, outputs))
     return Interface(inputs=ins, outputs=outs)
 
 
 def check_scales_agree(manifest: Manifest, scales: Scales) -> None:
-    """A manifest's scales are bound to its loadable, so others cannot be right."""
+    """Refuses scales that contradict the manifest, whose own are bound to its loadable."""
     for part in manifest.parts:
         for binding in part.inputs + part.outputs if isinstance(part, DlaPart) else ():
             if binding.scale and binding.name in scales:

@@ -270,7 +270,7 @@ class Manifest(Record, frozen=True, kw_only=True):
 
 
 def check_wiring(interface: Interface, parts: tuple[DlaPart | HostPart, ...]) -> None:
-    """Every tensor is made before it is used, with one shape, and INT8 ones have scales."""
+    """Checks that every tensor is made before it is used, with one shape, and that INT8 ones have scales."""
     shapes = {tensor.name: tensor.shape for tensor in interface.inputs + interface.outputs}
     made = {tensor.name for tensor in interface.inputs}
 
@@ -298,7 +298,7 @@ def check_wiring(interface: Interface, parts: tuple[DlaPart | HostPart, ...]) ->
 
 
 def check_scale(name: str, scale: float) -> None:
-    """Packing multiplies by the float32 inverse, so that must be finite too."""
+    """Refuses an INT8 scale unless float32 holds both it and its inverse, by which packing multiplies."""
     limits = np.finfo(np.float32)
     if not float(limits.tiny) <= scale <= 1 / float(limits.tiny):
         raise InputError(f"The INT8 scale of tensor {name!r} is {scale}; it must be positive and finite.")

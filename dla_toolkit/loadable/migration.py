@@ -45,7 +45,10 @@ def read_document(path: Path, what: str, schema: type[T]) -> tuple[T, bytes | No
 
 
 def _format_1_to_2(document: dict[str, Any]) -> bytes | None:
-    """Changes the document in place. A manifest has `int8` at its top, and plan.json under `record`."""
+    """Upgrades a document in place, and gives its recipe file's content if it has one.
+
+    A manifest has `int8` at its top, and plan.json under `record`.
+    """
     document["format_version"] = 2
     holder = _rename(document["record"]) if "record" in document else document
     if (int8 := holder.get("int8")) is None:

@@ -32,7 +32,7 @@ class Placement:
     def of(
         cls, preprocess: Preprocess, frame_size: tuple[int, int], input_size: tuple[int, int], region: Box | None = None
     ) -> "Placement":
-        """Sizes are (width, height). `region` is the part of the frame that the model sees, by default all of it."""
+        """The placement that a preprocessing gives a frame, or the `region` of it. Sizes are (width, height)."""
         left, top, right, bottom = region = region or (0, 0, *frame_size)
         width, height, (input_width, input_height) = right - left, bottom - top, input_size
         scales, target = (input_width / width, input_height / height), (0, 0, *input_size)

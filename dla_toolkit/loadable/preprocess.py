@@ -48,7 +48,7 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
     @classmethod
     def of(cls, spec: Any) -> "Preprocess":
-        """From a preset's name, a Preprocess, or its fields as a dict."""
+        """The preprocessing that a preset's name, a Preprocess or a dict of its fields stands for."""
         if isinstance(spec, str):
             check_choice("preprocess", spec, tuple(PRESETS))
             return PRESETS[spec]
@@ -87,16 +87,14 @@ class Preprocess(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         return not any(self.mean) and bool(np.allclose(self.std, 1 / 255, rtol=1e-3))
 
     def with_channels(self, channels: Literal["rgb", "bgr"]) -> "Preprocess":
-        """For a model with that channel order, each colour keeping its own mean and std."""
+        """The same for a model with that channel order. Each colour keeps its own mean and std."""
         if channels == self.channels:
             return self
         mean, std = (values[2::-1] + values[3:] for values in (self.mean, self.std))
         return msgspec.structs.replace(self, channels=channels, mean=mean, std=std)
 
     def __str__(self) -> str:
-        resize = (
-            f"{self.resize} {self.crop_fraction:g}" if self.crop_fraction < 1 and self.resize == "crop" else self.resize
-        )
+        resize = f"crop {self.crop_fraction:g}" if self.crop_fraction < 1 and self.resize == "crop" else self.resize
         if len({*self.mean}) == len({*self.std}) == 1:
             values = "values from {:.4g} to {:.4g}".format(*((end - self.mean[0]) / self.std[0] for end in (0, 1)))
         else:

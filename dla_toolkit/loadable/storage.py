@@ -74,7 +74,7 @@ def check_folder(folder: Path, index: str, inputs: Iterable[object]) -> None:
 
 
 def check_outputs(outputs: Iterable[tuple[files.StrPath | None, saving.Kind]], inputs: Iterable[object]) -> None:
-    """Before any work: each file would replace only an earlier one of its kind, and no `[NAME:]FILE` input."""
+    """Refuses, before any work, outputs that would replace another kind of file or a `[NAME:]FILE` input."""
     written = [(files.as_path(output, "output"), kind) for output, kind in outputs if output is not None]
     texts = (os.fspath(source) for source in inputs if written and files.is_path(source))
     tails = (text.split(":", n)[-1] for text in texts for n in range(text.count(":") + 1))
@@ -198,7 +198,7 @@ def _file_names(loadable: Path) -> list[str]:
 
 
 def _is_built_part(path: Path, digests: Collection[str], *, is_listed: bool) -> bool:
-    """A real loadable may be trtexec's or a vendor's, so it is ours only by an index. A virtual one is always ours."""
+    """Whether we built this file. A real loadable may be trtexec's, so it needs an index to show that."""
     ours = [schema.VIRTUAL_IDENTIFIER, *[schema.REAL_IDENTIFIER] * is_listed]
     kind = saving.Kind("part", lambda _: files.read_start(path, 8)[4:] in ours or sha256(path) in digests)
     return kind.recognises(path)

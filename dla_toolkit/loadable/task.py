@@ -63,7 +63,7 @@ class HeadLevel(_Record, frozen=True, kw_only=True):
 
     @property
     def runs(self) -> tuple[ChannelRun, ...]:
-        """Side by side, they make a cell's values."""
+        """The runs of channels that, side by side, make a cell's values."""
         return tuple(run for run in (self.boxes, self.objectness, self.scores, self.extras) if run)
 
 
@@ -136,7 +136,7 @@ class TaskSpec(_Record, frozen=True, kw_only=True):
 
     @property
     def class_names(self) -> dict[int, str]:
-        """A class that the model does not name goes by its number."""
+        """The name of each class. One that the model does not name goes by its number."""
         return dict(enumerate(self.names or map(str, range(self.classes))))
 
     def __str__(self) -> str:

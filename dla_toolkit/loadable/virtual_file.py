@@ -27,8 +27,9 @@ def graph_tensor_name(index: int) -> str:
 def write_virtual_loadable(
     graph: bytes, inputs: Mapping[str, Layout], outputs: Mapping[str, Layout], layer_names: Sequence[str]
 ) -> bytes:
-    """`graph` takes and gives plain NCHW tensors of the stored types, so the file, like a real one, hides its scales.
+    """The bytes of a virtual loadable that runs the ONNX `graph`.
 
+    The graph takes and gives plain NCHW tensors of the stored types, so the file, like a real one, hides its scales.
     Names gain an apostrophe and tensors are bound in reverse, since a real loadable may do both.
     """
     builder = flatbuffers.Builder(len(graph) + schema.layer_list_bytes(len(layer_names)) + 4096)

@@ -37,7 +37,7 @@ def scales_to_send(scales: Any) -> Any:
 
 
 def data_to_send(data: Any, loadable: Loadable | None = None) -> Any:
-    """Any form of data, for `received_data`. A folder or a stream goes item by item, and only as far as it is read.
+    """Any form of data, as `received_data` takes it. A folder or a stream goes item by item, as far as it is read.
 
     Of PyTorch's batches, only the inputs of `loadable` go.
     """
@@ -72,7 +72,7 @@ def _item_to_send(item: Any) -> Any:
 
 
 class _Items:
-    """Called with 0, 1, 2 and so on, gives each item in a list of one, and then an empty list."""
+    """A source of items for the other side. Called with 0, 1, 2 and so on, it gives each in a list, and then []."""
 
     def __init__(self, source: Iterable[Any]) -> None:
         self._source = source
@@ -87,7 +87,7 @@ class _Items:
 
 
 class _Fetched:
-    """An item's files are removed once it has been read, so that a data set need not fit on the board."""
+    """The items of an `_Items`. Each one's files are removed once read, so a data set need not fit on the board."""
 
     def __init__(self, fetch: Callable[[int], list[Any]]) -> None:
         self._fetch = fetch

@@ -124,7 +124,7 @@ class Remote:
         return value
 
     def interrupt(self) -> None:
-        """From any thread: fails the call that is open, or else the next."""
+        """Fails the call that is open, or else the next. Any thread may do this."""
         self._is_interrupted = True
         if link := self._link:
             link.interrupt()
@@ -136,7 +136,7 @@ class Remote:
             link.close()
 
     def _connect(self) -> Link:
-        """A connection that dropped while it was idle, as during a long calibration, has lost nothing."""
+        """The link, opened again if it dropped while idle, as during a long calibration. That has lost nothing."""
         if self._is_interrupted:
             self.close()
             raise RemoteError(f"The work on {self.destination} was interrupted.", destination=self.destination)
@@ -167,7 +167,10 @@ def connect(remote: RemoteSource) -> contextlib.AbstractContextManager[Remote]: 
 @overload
 def connect(remote: None) -> contextlib.AbstractContextManager[None]: ...
 def connect(remote: RemoteSource | None) -> contextlib.AbstractContextManager[Remote | None]:
-    """Finds out what the machine is before any work. A caller's own connection stays open. None is this machine."""
+    """Opens a connection for a block, and finds out what the machine is. None is this machine.
+
+    A caller's own connection stays open.
+    """
     return contextlib.nullcontext() if remote is None else _connected(remote)
 
 
@@ -180,6 +183,7 @@ def _connected(remote: RemoteSource) -> Iterator[Remote]:
 
 @functools.cache
 def own_digest() -> str:
+    """The digest of this copy's source."""
     return supervisor.source_digest(_PACKAGE)
 
 

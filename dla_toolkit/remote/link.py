@@ -132,7 +132,7 @@ class Link:
         self._ssh.terminate()
 
     def close(self) -> None:
-        """The end of its input makes the supervisor clean up and exit, and then ssh exits."""
+        """Ends the connection. The end of its input makes the supervisor clean up and exit, and then ssh exits."""
         self._closed.set()
         with self._writing:
             self._to.close()
@@ -194,7 +194,7 @@ class Link:
                 os.write(self._to.fileno(), HEADER.pack(supervisor.BEAT, 0))
 
     def _wait(self, pipe: Any, event: int) -> None:
-        """Logging in gets twice the time, for a person to type. What ssh says meanwhile may be meant for them."""
+        """Waits for a pipe. Logging in gets twice the time, for a person to type, and shows what ssh says to them."""
         timeout_s = self._timeout_s * (1 if self._is_logged_in else 2)
         steps = math.ceil(timeout_s / _PATIENCE_S)
         for _ in range(steps):

@@ -33,7 +33,7 @@ class Store:
         return self._held / digest
 
     def hold(self, digest: str) -> bool:
-        """Whether the content is here, and whole."""
+        """Holds a content for this call if it is here and whole, and says whether it is."""
         if self.held(digest).exists():
             return True
         try:

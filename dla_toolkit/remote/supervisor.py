@@ -56,7 +56,7 @@ def source_files(package: Path) -> dict[str, Path]:
 
 
 def source_digest(package: Path) -> str:
-    """Tells two copies apart, as the version number does not between commits."""
+    """A digest of the package's source, which tells copies apart where the version number does not."""
     digest = hashlib.sha256()
     for name, path in source_files(package).items():
         if name.startswith(("dla_toolkit/", "native/")):
@@ -98,7 +98,7 @@ def _serve(request: dict[str, Any], home: Path, session: _Session, scratch: Path
 
 
 def _pythons(home: Path) -> Iterator[str]:
-    """A login with no terminal activates no virtual environment, so look where people keep them."""
+    """The Pythons that may have our package. A login with no terminal activates no virtual environment."""
     if (home / "installed").exists():
         yield str(home / "venv/bin/python")
     yield sys.executable
@@ -125,7 +125,7 @@ def _installation(python: str) -> dict[str, str] | None:
 
 
 def _install(source: dict[str, str], home: Path, session: _Session, scratch: Path) -> int:
-    """Files that have not changed keep their dates, so that their native code is not compiled again."""
+    """Writes the source and sets up its environment. Unchanged files keep their dates, so are not compiled again."""
     folder, stamp, venv = home / "source", home / "installed", home / "venv"
     folder.mkdir(parents=True, exist_ok=True)
     _send(GREETING, json.dumps({"python": str(venv / "bin/python")}).encode())
@@ -148,7 +148,7 @@ def _install(source: dict[str, str], home: Path, session: _Session, scratch: Pat
 
 @contextlib.contextmanager
 def _scratch(cache: Path) -> Iterator[Path]:
-    """A session's folder is locked while it lives, so one that is not was left by a power cut or a kill."""
+    """A folder for this session, locked while it lives. An unlocked one was left by a kill, and is removed."""
     cache.mkdir(parents=True, exist_ok=True)
     cache.chmod(0o700)
     turn = os.open(cache, os.O_RDONLY)

@@ -134,7 +134,7 @@ class Peer(ABC):
 
     @abstractmethod
     def _outgoing(self, value: Any) -> Any:
-        """Has the last word on each plain value that is sent."""
+        """What to send in place of a plain value."""
 
     @abstractmethod
     def _call_back(self, function: Callable[..., Any], arguments: list[Any]) -> None:
@@ -172,7 +172,7 @@ class Peer(ABC):
         return dtype if value[KIND] == "dtype" else np.frombuffer(value["data"], dtype).reshape(value["shape"]).copy()
 
     def _error(self, raised: Raised) -> DlaError:
-        """Of the nearest class of ours that this process knows, with the attributes that its constructors take."""
+        """The other side's error, as the nearest class of ours that this process knows, with its attributes."""
         known = {kind.__name__: kind for kind in _subclasses(DlaError)}
         kind = next((known[name] for name in raised.classes if name in known), DlaError)
         error = kind.__new__(kind)

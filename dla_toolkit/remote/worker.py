@@ -52,7 +52,7 @@ class _Notices(logging.Handler):
 
 
 class _Worker(wire.Peer):
-    """Each folder of the client's has a stand-in under `files`, whose path never shows in what is sent back."""
+    """The board's side of the calls. Each folder of the client's has a stand-in here, whose path never goes back."""
 
     def __init__(self, stream: wire.ByteStream, scratch: Path) -> None:
         super().__init__(stream)
@@ -112,7 +112,7 @@ class _Worker(wire.Peer):
         self.send(self._answer(lambda: function(*arguments)))
 
     def _fetch(self, digests: list[str]) -> None:
-        """Takes every piece even after a failure, such as a full disk, so that the conversation stays in step."""
+        """Receives contents. It takes every piece even after a failure, so that the conversation stays in step."""
         self.send(wire.Wanted(digests))
         failure: Exception | None = None
         for digest in digests:
@@ -159,17 +159,17 @@ class _Worker(wire.Peer):
 
 
 def keep(content: bytes) -> None:
-    """For a function that the worker calls: stores a result, so that passing it back costs nothing."""
+    """Stores a result of a function that the worker calls, so that passing it back costs nothing."""
     Store(Path.cwd()).add([content])
 
 
 def kept_folder(name: str) -> Path:
-    """For a function that the worker calls: a folder that lasts until the store needs the room."""
+    """A folder, for a function that the worker calls, that lasts until the store needs the room."""
     return Store(Path.cwd()).folder(name)
 
 
 def _end_with_supervisor(connection: socket.socket) -> None:
-    """It kills this group as it ends, unless it is killed itself."""
+    """Kills this process group if the supervisor is itself killed before it can."""
     poll = select.poll()
     poll.register(connection, select.POLLRDHUP)
     poll.poll()

@@ -103,7 +103,7 @@ def frame_error(what: str) -> InputError:
 
 
 def check_frames(spec: TensorSpec, shape: Shape) -> None:
-    """uint8 frames of the input's own size are (N, H, W, channels). Grey ones may lack the last axis."""
+    """Refuses uint8 frames of the input's own size unless they are (N, H, W, channels), or if grey (N, H, W)."""
     if not (fits(spec.shape, shape) or (spec.shape[-1] == 1 and fits(spec.shape[:-1], shape))):
         raise InputError(
             f"The uint8 frames of input {spec.name!r} must be {spec.shape[0]}xHxWx{spec.shape[-1]}; got "
@@ -112,7 +112,7 @@ def check_frames(spec: TensorSpec, shape: Shape) -> None:
 
 
 def check_not_pixels(spec: TensorSpec, frames: TensorSpec | None, dtype: str, shape: Shape) -> None:
-    """For an input that is made of normalized pixels: refuses pixels that would skip the normalizing.
+    """Refuses pixels that would skip normalizing, for an input that is made of normalized ones.
 
     `frames` describes the uint8 frames that it also takes. Floats in the model's own shape are judged by their range.
     """
@@ -135,9 +135,9 @@ def check_output(spec: TensorSpec, dtype: str, shape: Shape) -> None:
 
 
 def out_in_order(specs: Sequence[TensorSpec], out: Any) -> tuple[Any, ...]:
-    """The caller's result arrays in the specs' order.
+    """The caller's result arrays in the specs' order, from an array, a sequence or a dict by name.
 
-    From an array, a sequence or a dict by name. None, or a missing name, asks for a new array.
+    None, or a missing name, asks for a new array.
     """
     if isinstance(out, Mapping):
         names = [spec.name for spec in specs]

@@ -24,10 +24,10 @@ from dla_toolkit.runtime.arrays import (
     out_in_order,
 )
 from dla_toolkit.runtime.dla_module import (
-    AT_ONCE,
-    IF_THERE_IS_ROOM,
     NEWEST,
+    NON_BLOCKING,
     QUEUED,
+    SYNCHRONOUS,
     UNCHECKED,
     BoundTensor,
     PackedBuffers,
@@ -80,7 +80,7 @@ class Context:
             results = self._fast_path.run(arrays, False) if out is None else self._fast_path.run_into(arrays, out)
             if results:
                 return results[0] if self._single else results
-        return self._taking_a_slot(AT_ONCE, lambda policy: run_now(self._steps(arrays, out, stream, None, policy)))
+        return self._taking_a_slot(SYNCHRONOUS, lambda policy: run_now(self._steps(arrays, out, stream, None, policy)))
 
     def submit_async(
         self, *arrays: SubmitInput, out: SubmitOut = None, block: bool = True, stream: object = None
@@ -89,10 +89,10 @@ class Context:
 
         With `depth` tasks in flight this waits for one, or with `block=False` raises RingFullError.
         """
-        return self._start(arrays, out, stream, QUEUED if block else IF_THERE_IS_ROOM)
+        return self._start(arrays, out, stream, QUEUED if block else NON_BLOCKING)
 
     def submit_newest(self, *arrays: SubmitInput) -> Future:
-        """For a live source: like `submit_async`, but in place of any earlier such frame that is still waiting.
+        """Start the model on a live source's frame, in place of any earlier such frame that is still waiting.
 
         That frame's future raises FrameDroppedError, and `dropped` counts it.
         """
@@ -110,10 +110,10 @@ class Context:
         """Borrow one slot's buffers, to fill and read in place. Use it in a `with` block."""
         if not (module := self._executor.single_module):
             raise InputError("Packed buffers need a model that is one loadable with no host part. Use submit().")
-        return self._taking_a_slot(AT_ONCE, lambda policy: PackedBuffers(module, self, policy.block))
+        return self._taking_a_slot(SYNCHRONOUS, lambda policy: PackedBuffers(module, self, policy.block))
 
     def read_packed(self, make_reader: Callable[[Sequence[BoundTensor]], PackedReader]) -> None:
-        """For Predictor: from now on, a task from the host gives what a reader makes of the last part's buffers."""
+        """From now on, give what a reader makes of the last part's buffers as a task's result. Predictor does this."""
         self._executor.reader, self._fast_path = make_reader(self._modules[-1].outputs), None
 
     def trace(self, *arrays: SubmitInput) -> dict[str, Array]:
@@ -127,17 +127,18 @@ class Context:
             return [tuple.__new__(TaskTimes, times)]  # Its own constructor would show in the timing of a small model.
         timeline: Timeline = []
         steps = partial(self._executor.steps, self._in_order(arrays), None, timeline)
-        self._taking_a_slot(AT_ONCE, lambda policy: run_now(steps(policy)))
+        self._taking_a_slot(SYNCHRONOUS, lambda policy: run_now(steps(policy)))
         return timeline
 
     def replay(self) -> Timeline:
-        """For timing: run the DLA parts on whatever their buffers hold, with no packing and no copies."""
+        """Run the DLA parts on whatever their buffers hold, with no packing and no copies, and give their times."""
         return self._taking_a_slot(
-            AT_ONCE,
+            SYNCHRONOUS,
             lambda policy: [tuple.__new__(TaskTimes, each.runner.replay(policy.block)) for each in self._modules],
         )
 
     def replay_async(self) -> Future:
+        """Start a `replay`. The future's `timeline` has the times."""
         future = Future()
         steps, start = partial(self._executor.replay_steps, future.timeline), self._executor.completion.start
         return self._taking_a_slot(QUEUED, lambda policy: start(steps(policy.block), future, self))
@@ -145,7 +146,7 @@ class Context:
     def layer_statistics(self, clock_mhz: float) -> list[str]:
         """cuDLA's CSV text for the last task of each DLA part. A wrong clock scales every time in it."""
         return self._taking_a_slot(
-            AT_ONCE, lambda policy: [module.statistics_csv(clock_mhz, policy.block) for module in self._modules]
+            SYNCHRONOUS, lambda policy: [module.statistics_csv(clock_mhz, policy.block) for module in self._modules]
         )
 
     def synchronize(self) -> None:
@@ -165,7 +166,7 @@ class Context:
 
     @property
     def device_bytes(self) -> int:
-        """The loadables, the DRAM pools that they state, and every slot's buffers."""
+        """The device memory in use: the loadables, the DRAM pools that they state, and every slot's buffers."""
         return sum(module.device_bytes for module in self._modules)
 
     @property
@@ -175,7 +176,7 @@ class Context:
 
     @property
     def clipped(self) -> dict[str, int]:
-        """For each INT8 input of a DLA part, how many of its values have been clipped so far."""
+        """How many values of each INT8 input of a DLA part have been clipped so far."""
         inputs = [bound for module in self._modules for bound in module.inputs]
         on_gpu = self._gpu.clipped() if "_gpu" in vars(self) else []
         counts: dict[str, int] = {}
@@ -213,7 +214,7 @@ class Context:
         )
 
     def _taking_a_slot(self, policy: SubmitPolicy, call: Callable[[SubmitPolicy], T]) -> T:
-        """A callback may not wait for a slot that only its own thread would free."""
+        """Makes a call that takes a slot, but refuses to let a callback wait for one that only its own thread frees."""
         if get_ident() not in finishers_by_thread or not policy.block:
             return call(policy)
         with waiting_for(self._executor.completion) as can_end:

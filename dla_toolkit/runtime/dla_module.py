@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from dla_toolkit import _native, virtual
+from dla_toolkit._util.arithmetic import round_up
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import shape_text
 from dla_toolkit.errors import DeviceError, InputError, MachineError
@@ -53,13 +54,11 @@ class SubmitPolicy(NamedTuple):
     checked: bool = True
 
 
-AT_ONCE, UNCHECKED, QUEUED, IF_THERE_IS_ROOM, NEWEST = (
-    SubmitPolicy(attended=True),
-    SubmitPolicy(attended=True, checked=False),
-    SubmitPolicy(),
-    SubmitPolicy(block=False),
-    SubmitPolicy(newest=True),
-)
+SYNCHRONOUS = SubmitPolicy(attended=True)
+UNCHECKED = SubmitPolicy(attended=True, checked=False)
+QUEUED = SubmitPolicy()
+NON_BLOCKING = SubmitPolicy(block=False)
+NEWEST = SubmitPolicy(newest=True)
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ class DlaModule:
 
     @property
     def device_bytes(self) -> int:
-        """Each handle has its own load of the file, with its own pools. Only those in DRAM count."""
+        """The DRAM in use: the buffers, and for each handle its own load of the file, with its own pools."""
         pools = read_loadable(self._content, "in memory").pools
         per_handle = len(self._content) + sum(size for pool, size in pools.items() if pool != "sram")
         return self.runner.handles * per_handle + self._buffer_bytes
@@ -192,7 +191,7 @@ class DlaModule:
 
 
 def release(task: _native.Task | None) -> None:
-    """For the `finally` of whoever starts a task: after Ctrl-C, the traceback would keep its slot."""
+    """Frees a task's slot. Call it in a `finally`, or after Ctrl-C the traceback would keep the slot."""
     if task:
         task.release()
 
@@ -216,7 +215,7 @@ def _hybrid_slot(device: "cuda.Device", sizes: Sequence[int], memory: MemoryKind
     buffers: list[Any] = [(cuda.PinnedBuffer if memory else cuda.DeviceBuffer)(size, device) for size in sizes]
     host = on_device = [buffer.address for buffer in buffers]
     if not memory:  # cuDLA is known to take only whole allocations, but the staging for all of them can be one.
-        *offsets, total = accumulate((size + -size % _STAGING_ALIGNMENT for size in sizes), initial=0)
+        *offsets, total = accumulate((round_up(size, _STAGING_ALIGNMENT) for size in sizes), initial=0)
         buffers.append(staging := cuda.PinnedBuffer(total, device))
         host = [staging.address + offset for offset in offsets]
     return (*(event.handle for event in events), host, on_device), [events, buffers]
@@ -242,9 +241,9 @@ def _bind(
     tensors = []
     for binding, index in zip(bindings, match(bindings, descriptors, side), strict=True):
         layout = layout_of(descriptors[index], binding)
-        rule = (
-            None if not rules else rules.to_dla(binding) if side == "input" else ValueRule(binding.name, is_given=False)
-        )
+        rule = None
+        if rules:
+            rule = rules.to_dla(binding) if side == "input" else ValueRule(binding.name, is_given=False)
         if frames and frames.packs_into(binding):
             tensors.append(BoundTensor(binding, layout, index, rule, frames.normalization, frames.shape))
         elif side == "input" and _is_raw_frames(binding):
@@ -270,9 +269,8 @@ def open_checked(open_module: Callable[[RunOptions], DlaModule], options: RunOpt
         expected = _self_test_results(reference)
     with ExitStack() as unless_it_passes:
         module = unless_it_passes.enter_context(closing(open_module(options)))
-        if not all(
-            np.array_equal(*pair, equal_nan=True) for pair in zip(expected, _self_test_results(module), strict=True)
-        ):
+        pairs = zip(expected, _self_test_results(module), strict=True)
+        if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
             raise MachineError(
                 f"With {option('memory', options.memory)} the DLA gives other results than with the default kind, so "
                 "that memory is not safe on this machine. Leave the option out."

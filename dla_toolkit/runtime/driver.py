@@ -48,7 +48,7 @@ def core_count(device: DeviceName) -> int:
 
 
 def version(device: DeviceName) -> str:
-    """cuDLA's own, which is not CUDA's."""
+    """The version of cuDLA, which is not CUDA's."""
     number = cudla(device).version()
     return f"{number // 1_000_000}.{number // 1000 % 1000}.{number % 1000}"
 

@@ -16,7 +16,7 @@ from dla_toolkit._native import Guard, ResizedFrames, Task
 from dla_toolkit._util.text import names_text, shape_text
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.bundle import Loadable
-from dla_toolkit.loadable.descriptor import check_order_agrees, check_scales_agree, interface_of
+from dla_toolkit.loadable.descriptor import bare_interface, check_order_agrees, check_scales_agree
 from dla_toolkit.loadable.manifest import Binding, DlaPart, HostPart, Interface, Tensor
 from dla_toolkit.onnx_session import open_session
 from dla_toolkit.packing import as_array, type_name
@@ -133,7 +133,7 @@ class Executor:
                 self.inputs = (dataclasses.replace(image, shape=frames.shape, dtype=np.dtype(np.uint8)), *others)
 
     def is_ours(self) -> bool:
-        """False in a forked child, which must leave the device to its parent."""
+        """Whether this process opened it. A forked child must leave the device to its parent."""
         return os.getpid() == self._pid
 
     def close(self, *, abort: bool = False) -> None:
@@ -148,7 +148,7 @@ class Executor:
             raise
 
     def close_at_end_of_life(self) -> None:
-        """For when its Context is collected, and at exit."""
+        """Closes it when its Context is collected, or at exit."""
         self.close(abort=isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
 
     def _close_modules(self, abort: bool) -> None:
@@ -166,19 +166,18 @@ class Executor:
 
     def steps(
         self,
-        arrays: Sequence[Any] | Feeder,
+        arrays: tuple[Any, ...] | Feeder,
         out: Sequence[Array | None] | None,
         timeline: Timeline | None,
         policy: SubmitPolicy,
     ) -> Steps:
         """A job that gives the model's outputs in order, or as its only one what the `reader` makes of them."""
-        values, feeder = (
-            (self._feed(arrays, policy), None) if isinstance(arrays, tuple | list) else ({}, cast(Feeder, arrays))
-        )
+        feeder = None if isinstance(arrays, tuple) else arrays
+        values = self._feed(arrays, policy) if isinstance(arrays, tuple) else {}
         if self.reader:
             return ((yield from self._run_parts(values, {}, timeline, policy, self.reader, feeder)),)
         views = [as_target(*pair) for pair in zip(self.outputs, out, strict=True)] if out else []
-        if out and isinstance(arrays, tuple | list):
+        if out and isinstance(arrays, tuple):
             sources = [
                 (spec, each) for spec, given in zip(self.inputs, arrays, strict=True) for each in arrays_in(given)
             ]
@@ -300,7 +299,7 @@ class Executor:
     def _open_parts(self, loadable: Loadable, options: RunOptions) -> Interface:
         if not loadable.manifest:
             module = self._open_module(loadable.contents[0], options, None)
-            return interface_of(*([bound.binding for bound in side] for side in (module.inputs, module.outputs)))
+            return bare_interface(*([bound.binding for bound in side] for side in (module.inputs, module.outputs)))
         check_scales_agree(loadable.manifest, options.scales)
         check_order_agrees(loadable.manifest.interface, options.tensor_order)
         if options.device == "dla":

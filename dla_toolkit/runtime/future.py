@@ -29,7 +29,7 @@ _MOST_FAILURES_KEPT = 64
 
 
 class TaskTimes(NamedTuple):
-    """Seconds on `time.perf_counter`'s clock, for one DLA part.
+    """When each step of one DLA part's task happened, in seconds on `time.perf_counter`'s clock.
 
     `submitted` is when the call that submits or queues the task returned. `started` is when that task was going to
     cuDLA and its core had finished this process's earlier tasks, so on an idle core it comes first. `completed` is when
@@ -46,7 +46,7 @@ class TaskTimes(NamedTuple):
 
 
 class HostTimes(NamedTuple):
-    """Seconds on the same clock, for one host part."""
+    """When one host part ran, in seconds on the same clock."""
 
     start: float
     end: float
@@ -164,7 +164,7 @@ os.register_at_fork(after_in_child=finishers_by_thread.clear)  # A new thread ma
 
 
 def waiting_for(finishers: "CompletionThreads | None") -> AbstractContextManager[bool]:
-    """For a wait that those threads end. It gives False if they cannot, being this thread or waiting for it in turn."""
+    """Brackets a wait that those threads end. Gives False for a deadlock: they are this thread, or wait for it."""
     return _callback_waiting_for(finishers) if finishers and get_ident() in finishers_by_thread else nullcontext(True)
 
 
@@ -215,7 +215,7 @@ class CompletionThreads:
         return sum([not future.done() for future in list(self._pending)])
 
     def start(self, steps: Steps, future: Future, owner: object) -> Future:
-        """The first step runs here, so that bad arrays raise at once and good ones have been read on return."""
+        """Starts a job. Its first step runs here, so that bad arrays raise at once and good ones are read on return."""
         parcel = [_Job(steps, future, owner)]
         try:
             next(steps)
@@ -255,7 +255,7 @@ class CompletionThreads:
             log.warning("A task failed, and nobody asked for its result: %s", errors[0])
 
     def _start_threads(self) -> None:
-        """Thread.start takes locks, so it is called from a bare thread, which no Ctrl-C reaches."""
+        """Starts the threads from a bare one, which no Ctrl-C reaches, since Thread.start takes locks."""
 
         def start_once() -> None:
             try:

@@ -11,7 +11,7 @@ from dla_toolkit.runtime.cuda.interop import StreamWork, release_finished
 from dla_toolkit.runtime.cuda.kernel import Launch
 from dla_toolkit.runtime.cuda.packing import GraphStream, footprint, may_overlap
 from dla_toolkit.runtime.cuda.streams import Event, StreamLike
-from dla_toolkit.runtime.cuda.tallies import Sheet, Sheets
+from dla_toolkit.runtime.cuda.tallies import CounterPool, Counters
 from dla_toolkit.runtime.dla_module import BoundTensor, DlaModule, SubmitPolicy, release
 from dla_toolkit.runtime.executor import Executor
 from dla_toolkit.runtime.frames import arrays_in
@@ -38,15 +38,15 @@ class GpuSubmitter:
         self._outputs: list[GpuOutput] = []
         if executor.single_module and not module.casts_outputs:
             self._outputs = list(map(GpuOutput, module.outputs))
-        self._sheets = None
+        self._pool = None
         if module.options.check_values and module.cuda_device:
             tensors = len(module.inputs + module.outputs)
-            self._sheets = Sheets(module.cuda_device, tensors, module.options.depth + _TASKS_PAST_THEIR_SLOTS)
-            executor.on_close.callback(self._sheets.close)
+            self._pool = CounterPool(module.cuda_device, tensors, module.options.depth + _TASKS_PAST_THEIR_SLOTS)
+            executor.on_close.callback(self._pool.close)
 
     def clipped(self) -> list[int]:
         """How many values of each input of the first DLA part have been clipped on the GPU."""
-        return self._sheets.clipped()[: len(self._module.inputs)] if self._sheets else []
+        return self._pool.clipped()[: len(self._module.inputs)] if self._pool else []
 
     def steps(
         self,
@@ -62,10 +62,10 @@ class GpuSubmitter:
         work = StreamWork(arrays_in(arrays[0])[0], f"Input {executor.inputs[0].name!r}", stream)
         self._check_place(work)
         if not (self._inputs and self._inputs[0].can_pack(arrays[0])):
-            copies = [on_host(work, spec, given) for spec, given in zip(executor.inputs, arrays, strict=True)]
+            copies = tuple(on_host(work, spec, given) for spec, given in zip(executor.inputs, arrays, strict=True))
             return as_result((yield from executor.steps(copies, out, timeline, policy)))
         # Whatever can be refused, or must be compiled, comes before a slot is taken.
-        job = _Job(self._module, self._sheets, work, stream)
+        job = _Job(self._module, self._pool, work, stream)
         job.packs = [tensor.pack(work, given) for tensor, given in zip(self._inputs, arrays, strict=True)]
         try:
             if self._outputs and not executor.reader:
@@ -75,7 +75,7 @@ class GpuSubmitter:
             job.close()
 
     def _on_gpu(self, job: "_Job", out: Sequence[Any], future: Future | None, policy: SubmitPolicy) -> Steps:
-        """From its first step on `future` has the results, in stream order."""
+        """A job whose results stay on the GPU. From its first step on `future` has them, in stream order."""
         work, specs = job.work, self._executor.inputs
         results = [tensor.empty(work) if given is None else given for tensor, given in zip_longest(self._outputs, out)]
         targets = [tensor.write(work, array) for tensor, array in zip(self._outputs, results, strict=True)]
@@ -114,20 +114,20 @@ class GpuSubmitter:
 
 
 class _Job:
-    """One task with its kernels, and the sheet on which they count. It is also an executor's Feeder."""
+    """One task with its kernels, and the counters that they add to. It is also an executor's Feeder."""
 
-    def __init__(self, module: DlaModule, sheets: Sheets | None, work: StreamWork, stream: StreamLike) -> None:
-        self._module, self._sheets, self.work, self._stream = module, sheets, work, stream
+    def __init__(self, module: DlaModule, pool: CounterPool | None, work: StreamWork, stream: StreamLike) -> None:
+        self._module, self._pool, self.work, self._stream = module, pool, work, stream
         self.packs: list[Packing] = []
-        self._sheet: Sheet | None = None
+        self._counters: Counters | None = None
         self._queued: Event | None = None
 
     def start(self, policy: SubmitPolicy, unpacks: Sequence[Sequence[Launch]] = ()) -> Task:
-        """With no `unpacks`, the outputs go to the host."""
+        """Queues the packing, the task and the unpacking. With no `unpacks`, the outputs go to the host."""
         module, stream = self._module, self.work.stream
         task = module.runner.acquire(policy.block)
         try:
-            self._sheet = self._sheets.take() if self._sheets else None
+            self._counters = self._pool.take() if self._pool else None
             try:
                 self._queue([pack.launches for pack in self.packs], module.inputs, task.device_inputs, 0)
                 if unpacks:
@@ -152,11 +152,11 @@ class _Job:
         assert self._queued
         self._queued.synchronize(self._module.options.timeout_s)
         release_finished()
-        if not (self._sheets and self._sheet):
+        if not (self._pool and self._counters):
             return False
-        tallies = self._sheet.read()
-        sheet, self._sheet = self._sheet, None
-        self._sheets.give_back(sheet)
+        tallies = self._counters.read()
+        counters, self._counters = self._counters, None
+        self._pool.give_back(counters)
         inputs, masked = self._module.inputs, False
         for place, (bound, tally) in enumerate(zip(inputs + self._module.outputs, tallies, strict=False)):
             has_mask = bound.guard and bound.guard.check(tally, masked and place >= len(inputs))
@@ -164,15 +164,15 @@ class _Job:
         return masked
 
     def close(self) -> None:
-        if self._sheets and self._sheet and self._queued:
-            self._sheets.abandon(self._sheet, self._queued)
+        if self._pool and self._counters and self._queued:
+            self._pool.abandon(self._counters, self._queued)
 
     def _queue(
         self, planned: Sequence[Sequence[Launch]], tensors: Sequence[BoundTensor], buffers: list[int], first: int
     ) -> None:
-        """Each tensor's launches, on a slot's buffers. `first` is the first tensor's place on the sheet."""
+        """Queues each tensor's launches on a slot's buffers. `first` is the first tensor's place among the counters."""
         launches = tuple(
-            launch.placed(buffers[bound.index], *(self._sheet.addresses(place) if self._sheet else ()))
+            launch.placed(buffers[bound.index], *(self._counters.addresses(place) if self._counters else ()))
             for place, (its_launches, bound) in enumerate(zip(planned, tensors, strict=True), first)
             for launch in its_launches
         )

@@ -54,7 +54,7 @@ class GpuInput(_GpuTensor):
             self._resizer = GpuResizer(frames.fitting, bound.layout, scale, bound.normalization, self._limits)
 
     def can_pack(self, given: Any) -> bool:
-        """False for the pixels of a model that rearranges them on their way to the DLA."""
+        """Whether a kernel can pack it. None can if the model rearranges its pixels on their way to the DLA."""
         frames = self._frames
         return not (frames and not self._resizer and (is_frames(given) or (frames.kind and is_uint8(given))))
 

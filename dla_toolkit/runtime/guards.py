@@ -50,25 +50,19 @@ class ValueRules:
     def __init__(self, interface: Interface | None) -> None:
         self._given = {tensor.name for tensor in interface.inputs} if interface else None
         self._pixels: dict[str, tuple[float, float]] = {}
-        is_stated = interface and not interface.preprocess_is_implied
-        if (
-            interface
-            and is_stated
-            and interface.preprocess
-            and interface.inputs
-            and "float" in interface.inputs[0].dtype
-        ):
-            mean, std = np.array(interface.preprocess.mean), np.array(interface.preprocess.std)
+        stated = interface.preprocess if interface and not interface.preprocess_is_implied else None
+        if interface and stated and interface.inputs and "float" in interface.inputs[0].dtype:
+            mean, std = np.array(stated.mean), np.array(stated.std)
             self._pixels[interface.inputs[0].name] = float(np.min(-mean / std)), float(np.max((1 - mean) / std))
 
     def to_dla(self, binding: Binding) -> ValueRule:
-        """For an input of a DLA part."""
+        """The rule for an input of a DLA part."""
         if binding.scale:
             return self._within(binding, (-_INT8_PEAK * binding.scale, _INT8_PEAK * binding.scale))
         return self.unquantized(binding)
 
     def unquantized(self, tensor: Tensor | Binding) -> ValueRule:
-        """For an input that has no range but what the preprocessing gives it."""
+        """The rule for an input that has no range but what the preprocessing gives it."""
         return self._within(tensor, self._pixels.get(tensor.name, _ANY))
 
     def _within(self, tensor: Tensor | Binding, span: tuple[float, float]) -> ValueRule:

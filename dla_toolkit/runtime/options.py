@@ -20,7 +20,6 @@ MemoryKind = Literal["managed", "pinned", "cached"]
 
 DEFAULT_MODE: dict[DeviceName, RunMode] = {"dla": "hybrid", "virtual": "standalone"}
 MAX_DEPTH = 32
-_SWITCHES = {"check_values", "overlap", "spin", "statistics"}
 _MEMORY_KINDS = {"hybrid": ("managed", "pinned"), "standalone": ("cached",)}
 
 
@@ -81,12 +80,11 @@ class RunOptions:
             raise InputError(f"core is one DLA core's number; got {core!r}. For several, use Pool.", option="core")
         if given.get("timeout_s", 0) is None:  # It would be taken for the default, not for "never".
             raise InputError("timeout_s must be a number: every wait has a deadline.", option="timeout_s")
-        switches = {name: bool(given[name]) for name in given.keys() & _SWITCHES}
         if given.get("overlap") is None:  # Only in standalone mode does it cost a second load.
-            switches["overlap"] = mode == "hybrid"
+            given = {**given, "overlap": mode == "hybrid"}
         if given.get("memory") == "managed":
             log.warning("NVIDIA rules out managed memory for the DLA, so pinned memory is used in its place.")
             given = {**given, "memory": "pinned"}
         scales = {} if (scales := given.get("scales")) is None else scales
         scales = scales if isinstance(scales, Mapping) else read_cache(scales)
-        return from_keywords(cls, {**given, **switches, "device": device, "mode": mode, "scales": scales})
+        return from_keywords(cls, {**given, "device": device, "mode": mode, "scales": scales})

@@ -47,11 +47,14 @@ class Pool:
         self._waiting = Waiters()
 
     def submit(self, *arrays: SubmitInput, out: SubmitOut = None, stream: object = None) -> Any:
+        """`Context.submit`, on the least busy core."""
         return self._run(self._least_busy(), lambda context: context.submit(*arrays, out=out, stream=stream))
 
     def submit_async(
         self, *arrays: SubmitInput, out: SubmitOut = None, block: bool = True, stream: object = None
     ) -> Future:
+        """`Context.submit_async`, on the least busy core."""
+
         def start(context: Context) -> Future:
             return context.submit_async(*arrays, out=out, block=block, stream=stream)
 
@@ -65,13 +68,13 @@ class Pool:
         return self._start(busiest, start)
 
     def submit_newest(self, *arrays: SubmitInput) -> Future:
-        """To an idle core if there is one, and otherwise in place of the frame that is waiting."""
+        """`Context.submit_newest`, on an idle core if there is one, and otherwise in place of the waiting frame."""
         idlest, *others = sorted(self._usable(), key=self._load)
         chosen = max([idlest, *others], key=self._in_flight) if self._in_flight(idlest) else idlest
         return self._start(chosen, lambda context: context.submit_newest(*arrays))
 
     def map(self, items: Iterable[Any]) -> Iterator[Any]:
-        """Results in order, for items that are arrays, tuples or dicts. It reads only a few items ahead."""
+        """Yield the result for each item, in order. Items are arrays, tuples or dicts. Only a few are read ahead."""
         if isinstance(items, Mapping) or not (isinstance(items, Iterable) or hasattr(items, "__getitem__")):
             raise InputError(f"map takes an iterable of items, not one {type(items).__name__}. For one, use submit.")
         futures: deque[Future] = deque()
@@ -115,7 +118,7 @@ class Pool:
         return f"<Pool of the loadable {self.loadable.name}, on {device_text(self.device, cores, self.mode)}>"
 
     def _started(self, items: Iterable[Any]) -> Iterator[Future]:
-        """An item that cannot start fails in its turn, after the results before it."""
+        """Yields each item's future. An item that cannot start fails in its turn, after the results before it."""
         try:
             for item in items:
                 yield self.submit_async(*item) if self._is_several(item) else self.submit_async(item)
@@ -147,7 +150,7 @@ class Pool:
         return min(usable, key=self._load)
 
     def _usable(self) -> list[Context]:
-        """A core that has failed for good would otherwise always be the one with the least to do."""
+        """The contexts that still work. One that has failed for good would otherwise always be the least busy."""
         usable, errors = [], []
         for context in self.contexts:
             try:

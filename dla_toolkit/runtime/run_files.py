@@ -1,7 +1,7 @@
 """Runs arrays, array files and pictures through a loadable."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from dla_toolkit._util import files, saving
 from dla_toolkit._util.progress import track
+from dla_toolkit._util.text import names_text
 from dla_toolkit.data import arrays
 from dla_toolkit.data.samples import Samples, read_samples
 from dla_toolkit.errors import InputError
@@ -19,7 +20,7 @@ from dla_toolkit.runtime.arrays import as_tuple
 from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.options import BY_NAME, ContextOptions
 from dla_toolkit.tasks.plain import with_implied_preprocess
-from dla_toolkit.types import Array
+from dla_toolkit.types import Array, Feeds
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -52,7 +53,7 @@ def run_loadable(
     preprocess: Preprocess | str | None = None,
     **options: "Unpack[ContextOptions]",
 ) -> RunOutputs:
-    """Each output by name, with the results of several samples joined along axis 0.
+    """Runs a loadable on some data, and gives each output by name, with the samples joined along axis 0.
 
     `data` takes the forms that calibration data takes. Outputs whose shape depends on the data cannot be joined, and
     come back as `name.0`, `name.1` and so on.
@@ -60,10 +61,12 @@ def run_loadable(
     if not isinstance(loadable, Context):
         with Context(loadable, **BY_NAME | options) as context:
             return run_loadable(context, data, preprocess=preprocess)
+    if options:
+        raise InputError(f"This Context is already open, so {names_text(options)} cannot apply. Give that to Context.")
     interface = interface_of(loadable, preprocess)
     # The context checks values, unless told not to.
     samples = read_samples(data, interface, checked=False, by_name=not loadable.knows_input_order)
-    results = [as_tuple(loadable.submit(feeds)) for feeds in track(samples, "Running")]
+    results = [as_tuple(result) for result in _results(loadable, track(samples, "Running"))]
     joined: dict[str, Array] = {}
     for tensor, batches in zip(interface.outputs, zip(*results, strict=True), strict=True):
         joined.update(_join(tensor, batches, samples))
@@ -71,7 +74,7 @@ def run_loadable(
 
 
 def interface_of(context: Context, preprocess: Preprocess | str | None = None) -> Interface:
-    """The context's, with `preprocess` if the loadable was built without any."""
+    """The context's interface, with `preprocess` if the loadable was built without any."""
     interface = with_preprocess(context.interface, preprocess)
     if interface.preprocess:
         log.debug("Pictures become input %r by: %s.", interface.inputs[0].name, interface.preprocess)
@@ -90,6 +93,17 @@ def with_preprocess(interface: Interface, preprocess: Preprocess | str | None) -
     if preprocess and interface.preprocess not in (None, preprocess) and not interface.preprocess_is_implied:
         raise InputError(f"The loadable was built for other preprocessing ({interface.preprocess}). Drop the options.")
     return replace(interface, preprocess=preprocess or interface.preprocess)
+
+
+def _results(context: Context, samples: Iterable[Feeds]) -> Iterator[Any]:
+    """Yields each sample's result. The next sample is read and decoded while the DLA runs one."""
+    running = None
+    for feeds in samples:
+        if running:
+            yield running.result()
+        running = context.submit_async(feeds)
+    if running:
+        yield running.result()
 
 
 def _join(tensor: Tensor, batches: tuple[Array, ...], samples: Samples) -> dict[str, Array]:

@@ -156,7 +156,7 @@ def cuda_version() -> str | None:
 
 
 def version_numbers(version: str) -> tuple[int, ...]:
-    """Major, minor and patch, for comparing: "10.3" gives (10, 3, 0)."""
+    """A version's major, minor and patch numbers, for comparing: "10.3" gives (10, 3, 0)."""
     return (*map(int, re.findall(r"\d+", version)), 0, 0, 0)[:3]
 
 
@@ -190,7 +190,7 @@ def dla_device_nodes() -> list[Path]:
 
 
 def kernel_dla_cores() -> list[str]:
-    """Such as "nvdla0". A container sees them even without their nodes.
+    """The cores that the kernel lists, such as "nvdla0". A container sees them even without their nodes.
 
     The device tree may list cores that are fused off. Once the driver is loaded, only those that it took count.
     """

@@ -25,7 +25,7 @@ def partly_online() -> str | None:
 
 
 def onnx_runtime_file(pattern: str) -> Path | None:
-    """One of its libraries, found without importing it. A product image that runs only real loadables may lack it."""
+    """One of ONNX Runtime's libraries, found without importing it, or None if it is not installed."""
     package = importlib.util.find_spec("onnxruntime")
     if package is None or package.origin is None:
         return None
@@ -38,7 +38,7 @@ def preload_extension() -> bool:
 
 
 def preload(library: Path | None) -> bool:
-    """Where cores are off, load `library` so that it sees none of them. False if it is not loaded so."""
+    """Loads `library` so that it sees no CPU core that is off, and says whether it did."""
     # The table has no room for a gap in the numbers, so only the first run of cores is shown.
     shown = (partly_online() or "").partition(",")[0]
     return library is not None and shown.partition("-")[0] == "0" and _load_showing(library.absolute(), shown)

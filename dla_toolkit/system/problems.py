@@ -46,14 +46,14 @@ class Problem:
 
 @functools.cache
 def require_onnx_runtime() -> None:
-    """Call before importing ONNX Runtime: makes it work with CPU cores off, or raises in place of an abort."""
+    """Readies ONNX Runtime for import: makes it work with CPU cores off, or raises in place of an abort."""
     if problem := onnx_runtime_problem():
         raise MachineError(f"{problem.cause} {problem.cure}")
     online_cores.preload_extension()
 
 
 def onnx_runtime_problem() -> Problem | None:
-    """Where CPU cores are off, tries ONNX Runtime in a child, loaded as this process has it or would load it."""
+    """The problem, if ONNX Runtime crashes with CPU cores off. A child tries it as this process loads it."""
     if not (online := online_cores.partly_online()):
         return None
     too_early = "onnxruntime" in sys.modules and not online_cores.preload_extension()
@@ -70,7 +70,7 @@ def onnx_runtime_problem() -> Problem | None:
 
 
 def cudla_library_problem() -> Problem | None:
-    """Whether libcudla is missing or empty. TensorRT needs it too, and its apt packages do not bring it."""
+    """The problem, if libcudla is missing or empty. TensorRT needs it too, but its packages do not bring it."""
     path = find_library(_CUDLA)
     if path and path.stat().st_size:
         return None
@@ -81,7 +81,7 @@ def cudla_library_problem() -> Problem | None:
 
 
 def cudla_hidden_problem() -> Problem:
-    """For a libcudla that we find in the toolkit's folder, and that TensorRT did not find on the loader's path."""
+    """The problem of a libcudla that is in the toolkit's folder but not on the loader's path."""
     path = find_library(_CUDLA)
     assert path
     return Problem(
@@ -92,7 +92,7 @@ def cudla_hidden_problem() -> Problem:
 
 
 def library_problem(name: str) -> Problem | None:
-    """Whether one of the driver's libraries is missing or empty. A container gets them from its host."""
+    """The problem, if one of the driver's libraries is missing or empty. A container gets them from its host."""
     path, install = find_library(name), f"sudo apt install --reinstall {_DRIVER_PACKAGE[name]}"
     if path and path.stat().st_size:
         return None

@@ -19,10 +19,7 @@ def read(*patterns: str) -> str:
 
 
 def text_of(path: Path) -> str:
-    """A file's text.
-
-    Empty if unreadable: which of the kernel's files a process may read varies with the user and the container.
-    """
+    """A file's text, or nothing if it is unreadable, as many of the kernel's are to some users and containers."""
     try:
         return path.read_text(encoding="utf-8", errors="replace").strip("\0 \n")
     except OSError:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from dla_toolkit import DeviceError, bench_loadable, build_loadable, virtual
+from dla_toolkit.bench import builds, sweeps
 from tests import models
 from tests.command import refusal, toolkit, toolkit_json
 from tests.system.fake_root import fake_root
@@ -160,6 +161,21 @@ def test_a_sweep_records_failures_and_goes_on(in_scratch):
     assert len(points[3]["latencies_ms"].split(",")) == 10
     rows = list(csv.DictReader((in_scratch / "s.csv").read_text().splitlines()))
     assert [row["model"] for row in rows] == ["'=m.onnx"] * len(read("s.json"))
+
+
+def test_a_sweeps_fp16_point_drops_only_what_is_for_int8(in_scratch, monkeypatch):
+    monkeypatch.setattr(sweeps, "run_job", lambda job, _remote: job.build)
+    build = {"max_drop": 1, "max_ms": 2, "allow_host": True, "layer_precision": ["head*:fp32", "head/a:int8"]}
+    points = sweeps.sweep(models.classifier("m.onnx"), precisions=["int8", "fp16"], build=build)
+    int8, fp16 = (point.outcome for point in points)
+    assert int8 == {**build, "precision": "int8", "shape": {}}
+    pins = {"head*": "fp32", "head/a": "fp16"}
+    assert fp16 == {"allow_host": True, "layer_precision": pins, "precision": "fp16", "shape": {}}
+
+
+def test_noise_does_not_calibrate_a_build_that_is_to_reach_an_accuracy(in_scratch):
+    build = {"precision": "int8", "max_drop": 1.0}
+    assert builds.with_placeholder_scales(str(models.classifier("m.onnx")), build) == build
 
 
 def test_a_point_that_the_kernel_kills_is_out_of_memory(in_scratch, monkeypatch):

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 
 from dla_toolkit import list_suite, virtual
-from dla_toolkit.bench import worker
+from dla_toolkit.bench import builds, worker
 from dla_toolkit.bench.suite import runner
 from tests import models
 from tests.command import refusal, toolkit, toolkit_json
@@ -77,6 +77,22 @@ def test_cases_are_verified_timed_and_cached_by_content():
     assert second["cases"][0]["outcome"]["build_was_cached"]
     assert statuses(second) == ["passed", "mismatch"]
     assert second["cases"][1]["outcome"]["report"] is None
+
+
+def test_another_copy_of_the_code_of_the_same_version_builds_again(monkeypatch):
+    def was_cached():
+        return toolkit_json("suite", "suite.json", "--cache", "cache")["cases"][0]["outcome"]["build_was_cached"]
+
+    Path("suite.json").write_text(json.dumps([{"build": {"calibration_data": None}, "bench": {"duration_s": 0}}]))
+    assert [was_cached(), was_cached()] == [False, True]
+    monkeypatch.setattr(builds, "own_digest", lambda: "after a pull")
+    assert not was_cached()
+
+
+def test_the_names_in_a_folder_of_data_count_as_its_content():
+    Path("data").mkdir()
+    before = builds.content_digest(Path("in.npy").rename("data/in.npy").parent)
+    assert builds.content_digest(Path("data/in.npy").rename("data/in.npy.unused").parent) != before
 
 
 def test_with_no_expected_output_a_wrong_result_still_gets_no_time():
@@ -183,6 +199,7 @@ def test_a_file_as_windows_saves_it():
         ('"int8"', '"int4"', "precision must be"),
         ("duration_s = 0", "duration_s = -1", "duration"),
         ('"out.npy"', '"missing.npy"', "does not exist"),
+        ('model = "m é.onnx"', 'model = ""', "model must be a path"),
         ('"in.npy"', '"https://example.com/in.npy"', "needs its hash"),
         ('device = "boards"', 'device = "bords"', "unknown device"),
         ('"nx"]', '"xn"]', "unknown device"),

@@ -99,7 +99,7 @@ def problems_of(monkeypatch, tmp_path):
         (ORIN, WORKING, {"import_error": "undefined symbol: x"}, "tensorrt-broken", "undefined symbol: x"),
         (ORIN, WORKING, {"cores": 0}, "tensorrt-no-cores", "sees no DLA core"),
         (ORIN, NO_CORES, {"cores": 0}, "driver-failed", "dmesg"),
-        (ORIN, WORKING, {"fault": "SIGSEGV"}, "build-failed", "Segmentation fault"),
+        pytest.param(ORIN, WORKING, {"fault": "SIGSEGV"}, "build-failed", "Segmentation fault", marks=pytest.mark.slow),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -20,7 +20,7 @@ import pytest
 from dla_toolkit import Frame, Predictor, build_loadable
 from tests import yolos
 from tests.conftest import ROOT
-from tests.remote.conftest import eventually
+from tests.waiting import until
 
 PACKAGES = os.environ.get("DLA_TOOLKIT_PYTRITON")
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not PACKAGES, reason="needs PyTriton: run make full")]
@@ -70,7 +70,7 @@ def served(tmp_path_factory):
 
     with log.open("w") as file, subprocess.Popen(command, env=environment, stdout=file, stderr=file) as server:
         try:
-            eventually(is_ready)
+            until(is_ready)
             yield port, log, loadable
         finally:
             server.terminate()

@@ -7,7 +7,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from tests.conformance import impostor
 from tests.cuda.plugin import double_path
 from tests.system.fake_root import ORIN, fake_root
 from tests.tensorrt_backend import fake
+from tests.waiting import until
 
 SSH, SSHD = shutil.which("ssh"), shutil.which("sshd", path="/usr/sbin:/usr/local/sbin")
 
@@ -51,21 +51,6 @@ Host *
 """
 
 
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
-
-
 @pytest.fixture(scope="session")
 def sshd(tmp_path_factory):
     """Gives the client's configuration for it."""
@@ -84,7 +69,7 @@ def sshd(tmp_path_factory):
     log.touch()
     with subprocess.Popen([SSHD, "-D", "-f", folder / "config", "-E", log]) as server:
         try:
-            eventually(lambda: "Server listening" in log.read_text() or server.poll() is not None)
+            until(lambda: "Server listening" in log.read_text() or server.poll() is not None)
             assert server.poll() is None, log.read_text()
             yield _CLIENT.format(port=port, folder=folder, user=getpass.getuser())
         finally:
@@ -150,7 +135,7 @@ class FarMachine:
     def builder(self):
         """The process of a TensorRT that hangs, once it does."""
         path = self.tensorrt.folder / "pid"
-        return int(eventually(lambda: path.exists() and path.read_text()))
+        return int(until(lambda: path.exists() and path.read_text()))
 
 
 class Network:

@@ -20,7 +20,7 @@ from dla_toolkit.remote.client import PYTHON_VARIABLE, Remote, install_remote, o
 from dla_toolkit.remote.link import TIMEOUT_VARIABLE
 from tests.command import refusal
 from tests.conftest import ROOT
-from tests.remote.conftest import eventually, is_running
+from tests.waiting import is_running, until
 
 slow = pytest.mark.slow
 PACKAGE = Path(dla_toolkit.__file__).parent
@@ -181,7 +181,7 @@ def test_a_connection_that_dropped_while_idle_is_made_again(network, desktop):
     with Remote("desktop") as remote:
         assert remote.machine
         os.kill(network.latest_ssh, signal.SIGKILL)
-        eventually(lambda: not is_running(network.latest_ssh))
+        until(lambda: not is_running(network.latest_ssh))
         assert dla_toolkit.bench_loadable(sample, remote=remote, duration_s=0, warm_up_ms=0).loadable is sample
     assert len(desktop.logins) == 2
 
@@ -219,5 +219,5 @@ def test_a_mishap_leaves_no_builder_and_no_file(network, orin, mishap, monkeypat
             assert build.returncode == status
         finally:
             build.kill()
-    eventually(lambda: not any(map(is_running, (builder, orin.supervisor, network.latest_ssh))))
+    until(lambda: not any(map(is_running, (builder, orin.supervisor, network.latest_ssh))))
     assert orin.sessions == list(Path("out").iterdir()) == []

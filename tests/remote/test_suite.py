@@ -17,9 +17,9 @@ from dla_toolkit.remote.client import Machine
 from dla_toolkit.system import Board
 from tests.command import toolkit
 from tests.conftest import ROOT
-from tests.remote.conftest import eventually, is_running
 from tests.remote.models import samples, small_model
 from tests.system.fake_root import ORIN, release
+from tests.waiting import is_running, until
 
 AGX, NX = "NVIDIA Jetson AGX Orin Developer Kit", "NVIDIA Jetson Orin NX Engineering Reference Developer Kit"
 DEVICES = {"nx": {"architecture": "orin-nx"}, "bench-nx": {"architecture": "orin-nx"}}
@@ -121,7 +121,7 @@ def test_a_board_that_drops_out_loses_no_case_silently(network, orin):
     assert "flaky dropped out during its own/auto/nx" in result.stderr
     outcomes = [(case["outcome"]["status"], case["outcome"]["message"]) for case in json.loads(result.stdout)["cases"]]
     assert outcomes == [("passed", ""), ("error", "It did not run, since flaky dropped out.")]
-    eventually(lambda: not is_running(flaky.builder()))
+    until(lambda: not is_running(flaky.builder()))
 
     flaky.with_tensorrt()
     again = toolkit("suite", "suite.json", "--remote", "nx=flaky", "--remote", "orin")
@@ -151,7 +151,7 @@ def test_ctrl_c_ends_the_builder_on_every_board(network):
         target=lambda: all(b.builder() for b in boards) and signal.pthread_kill(main, signal.SIGINT)
     ).start()
     toolkit("suite", "suite.json", "--remote", "a,b", status=130)
-    eventually(lambda: not any(is_running(each.builder()) or each.sessions for each in boards))
+    until(lambda: not any(is_running(each.builder()) or each.sessions for each in boards))
 
 
 @pytest.mark.full

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +14,7 @@ from dla_toolkit.loadable.manifest import NCHW_AXES, Interface, Tensor
 from tests.conformance.plans import plan_of
 from tests.stages import compile_plan
 from tests.tiny import Tiny
+from tests.waiting import until
 
 SHAPE = (1, 32, 32, 32)
 SMALL = (1, 4, 3, 5)
@@ -32,13 +32,6 @@ def pair(seed=0, dtype=np.float16, shape=SHAPE):
 
 def same(actual, expected):
     np.testing.assert_array_equal(actual, expected)
-
-
-def until(condition):
-    deadline = time.monotonic() + TIMEOUT_S
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.001)
 
 
 def submitted(count):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from dla_toolkit import ClosedError, Context, DlaError, InputError, _native, virtual
+from dla_toolkit import ClosedError, Context, DlaError, InputError, _native, run_loadable, virtual
 from dla_toolkit.loadable.calibration_cache import format_cache
 from dla_toolkit.loadable.layout import Layout
 from dla_toolkit.packing import make_packer
@@ -78,6 +78,7 @@ def test_wrong_packed_buffers_are_refused(standalone, buffer, message):
         *(({"timeout_s": value}, "timeout_s") for value in (0, float("nan"), float("inf"), None)),
         *(({"depth": value}, "depth") for value in (0, 33, 1.5)),
         ({"memory": "managed"}, "In standalone mode"),
+        *(({name: "false"}, name) for name in ("check_values", "overlap", "spin", "statistics")),
         ({"host_threads": 0}, "host_threads"),
         ({"scales": 0.5}, "calibration cache"),
     ],
@@ -100,6 +101,16 @@ def test_wrong_options_are_named(options, message):
 def test_what_is_no_loadable_is_named(content, message):
     with pytest.raises(InputError, match=message):
         Context(content())
+
+
+def test_none_leaves_the_checks_on():
+    with Context(sample(), device="virtual", check_values=None) as context, pytest.raises(InputError, match="NaN"):
+        context.submit(*np.full((2, 32, 32, 32), np.nan))
+
+
+def test_options_for_a_context_that_is_already_open_are_refused(standalone):
+    with pytest.raises(InputError, match="already open, so 'core' cannot apply"):
+        run_loadable(standalone, {}, core=1)
 
 
 def test_a_stale_manifest_is_refused(tmp_path):

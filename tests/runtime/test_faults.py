@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from dla_toolkit import DeviceError, DeviceTimeoutError, DlaError, virtual
-from tests.runtime.models import SMALL, check_sum, failures_among, open_sum, terms, until
+from tests.runtime.models import SMALL, check_sum, failures_among, open_sum, terms
+from tests.waiting import until
 
 
 @pytest.mark.parametrize(("kind", "error"), [("hardware", DeviceError), ("timeout", DeviceTimeoutError)])

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from dla_toolkit import ClosedError, Context, FrameDroppedError, InputError, RingFullError, virtual
-from tests.runtime.models import TIMEOUT_S, pair, same, sample, submitted, until
+from tests.runtime.models import TIMEOUT_S, pair, same, sample, submitted
+from tests.waiting import until
 
 
 def check(future, seed):

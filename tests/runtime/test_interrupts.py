@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from dla_toolkit import Context, InputError, Pool, virtual
-from tests.runtime.models import SMALL, TIMEOUT_S, chain, same, until
+from tests.runtime.models import SMALL, TIMEOUT_S, chain, same
+from tests.waiting import until
 
 X = np.ones(SMALL, np.float32)
 MODELS = {"whole": ("Double",), "split": ("Relu", "sqrt", "Double")}

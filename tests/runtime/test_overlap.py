@@ -9,8 +9,9 @@ import pytest
 
 from dla_toolkit import DeviceError, RingFullError, cuda, virtual
 from dla_toolkit.loadable.container import LoadableFile
-from dla_toolkit.runtime.dla_module import AT_ONCE
-from tests.runtime.models import TIMEOUT_S, check_sum, fail_from, failures_among, fill_buffers, open_sum, terms, until
+from dla_toolkit.runtime.dla_module import SYNCHRONOUS
+from tests.runtime.models import TIMEOUT_S, check_sum, fail_from, failures_among, fill_buffers, open_sum, terms
+from tests.waiting import until
 
 LIFETIMES = ["latest", "until_read", "sticky"]
 EXECUTION_MODE = "CUDA_EXTERNAL_ENGINE_EXECUTION_MODE"
@@ -59,7 +60,7 @@ def test_a_later_success_cannot_hide_a_failure(mode, error_lifetime):
         fill_buffers(context)
         virtual.fail_task()
         module = context._executor.single_module
-        tasks = [module.start(terms(seed), AT_ONCE) for seed in range(2)]  # Nobody watches these yet.
+        tasks = [module.start(terms(seed), SYNCHRONOUS) for seed in range(2)]  # Nobody watches these yet.
         until(lambda: len(virtual.task_records()) == 2)
         for task in tasks:
             with pytest.raises(DeviceError, match="TaskStatusMismatch"):
@@ -71,7 +72,7 @@ def test_cuda_tells_of_a_failure_that_cudla_has_forgotten(cuda_double):
         fill_buffers(context)
         with virtual.configured(paused=True):
             module = context._executor.single_module
-            tasks = [module.start(terms(seed), AT_ONCE) for seed in range(3)]
+            tasks = [module.start(terms(seed), SYNCHRONOUS) for seed in range(3)]
             virtual.fail_task()
             virtual.configure(paused=False)
             until(lambda: "tasks" not in virtual.live_objects())

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from dla_toolkit import ClosedError, DeviceError, DeviceTimeoutError, InputError, Pool, RingFullError, virtual
-from tests.runtime.models import SMALL, pair, relay, relay_case, relu, same, sample, small_sum, until
+from tests.runtime.models import SMALL, pair, relay, relay_case, relu, same, sample, small_sum
+from tests.waiting import until
 
 
 def items(seeds):

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from dla_toolkit import Context, DeviceError, InputError, virtual
 from dla_toolkit.runtime.executor import HostRunner
 from dla_toolkit.runtime.future import HostTimes, TaskTimes
-from tests.runtime.models import SMALL, TIMEOUT_S, relay, relay_case, same, until, with_manifest
+from tests.runtime.models import SMALL, TIMEOUT_S, relay, relay_case, same, with_manifest
+from tests.waiting import until
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from dla_toolkit.errors import DoesNotFitError, InputError, MachineError
 from tests.system.fake_root import fake_root
 from tests.tensorrt_backend.fake import install
 from tests.tensorrt_backend.parts import one_layer
+from tests.waiting import is_running, until
 
 
 def build(part=None, **keywords):
@@ -125,20 +125,6 @@ def test_warnings_that_matter_survive_a_successful_build(monkeypatch, tmp_path, 
     assert "fitted to JetPack 6.2, but this is TensorRT 8.6.2" in caplog.text
 
 
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
 def test_the_builder_ends_with_its_caller(monkeypatch, tmp_path, signal_number):
@@ -150,10 +136,10 @@ def test_the_builder_ends_with_its_caller(monkeypatch, tmp_path, signal_number):
     environment = {**os.environ, "PYTHONPATH": path, "TMPDIR": str(scratch)}
     with subprocess.Popen([sys.executable, "-c", code], env=environment, stderr=subprocess.DEVNULL) as caller:
         try:
-            wait_until(lambda: (fake.folder / "pid").exists() and (fake.folder / "pid").read_text())
+            until(lambda: (fake.folder / "pid").exists() and (fake.folder / "pid").read_text())
         finally:
             caller.send_signal(signal_number)
-    wait_until(lambda: not is_running((fake.folder / "pid").read_text()))
+    until(lambda: not is_running((fake.folder / "pid").read_text()))
     assert signal_number == signal.SIGKILL or not list(scratch.glob("dla_toolkit-*"))
 
 

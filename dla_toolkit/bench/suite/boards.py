@@ -44,7 +44,7 @@ class Fleet:
     lost: list[RemoteError]
 
     def assign_devices(self, runs: Sequence[CaseRun], known: Sequence[str]) -> None:
-        """A Jetson that was given no device is the one whose architecture says the most that is true of it."""
+        """Gives each Jetson with no device the one whose architecture says the most that is true of it."""
         architectures = {run.device_name: _words(run.device.architecture) for run in runs if not run.device.virtual}
         for board in self.boards:
             machine, where = board.remote.machine, board.remote.destination

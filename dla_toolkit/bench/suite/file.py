@@ -185,7 +185,7 @@ def _check_case(case: Case, folder: Path) -> None:
         (key, name): source for key in ("inputs", "expected_outputs") for name, source in getattr(case, key).items()
     }
     for where, source in sources.items():
-        if not isinstance(source, Source | None):
+        if not isinstance(source, Source | None) or source == "":
             raise _Mistake(f"{where[-1]} must be a path", *where)
         if isinstance(source, str) and "://" in source:
             raise _Mistake('a URL needs its hash: write { url = "...", sha256 = "..." }', *where)

@@ -66,7 +66,7 @@ JUNIT_FILE = saving.Kind.marked("JUnit report", b"<testsuites><testsuite ", b' n
 
 
 def merge_results(paths: Iterable[files.StrPath]) -> Results:
-    """A run that one machine skipped takes its result from the machine that did it."""
+    """Joins results files. A run that one machine skipped takes its result from the machine that did it."""
     cases: dict[str, CaseResult] = {}
     for path in [paths] if files.is_path(paths) else paths:
         for case in Results.read(path).cases:
@@ -105,7 +105,7 @@ def _compared(case: CaseResult, before: JobOutcome | None, limit: float) -> Case
 
 
 def _add_junit_case(suite: ElementTree.Element, case: CaseResult, kind: str | None) -> None:
-    """XML cannot hold control characters at all, so they are spelt out."""
+    """Adds a case to the report, with control characters spelt out, since XML cannot hold them."""
     element = ElementTree.SubElement(
         suite, "testcase", classname="suite", name=printable(case.id), time=f"{case.seconds:.3f}"
     )

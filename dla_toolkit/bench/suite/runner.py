@@ -1,7 +1,6 @@
 """`suite`: selects cases, fetches their files, and runs them one after another, keeping each result as it comes."""
 
 import contextlib
-import hashlib
 import http.client
 import logging
 import re
@@ -18,7 +17,7 @@ from typing_extensions import Unpack
 
 from dla_toolkit import system
 from dla_toolkit._util import files, saving
-from dla_toolkit._util.hashing import sha256
+from dla_toolkit._util.hashing import sha256, sha256_of_json
 from dla_toolkit._util.options import option, option_name, spelt_as_keys
 from dla_toolkit._util.text import names_text
 from dla_toolkit._util.values import from_keywords
@@ -35,7 +34,6 @@ from dla_toolkit.remote.client import Remote
 
 log = logging.getLogger(__name__)
 _TIMEOUT_S = 60
-_BLOCK_BYTES = 1 << 20
 
 
 class SelectionKeywords(TypedDict, total=False):
@@ -81,7 +79,7 @@ class Selection(Record, frozen=True, kw_only=True):
         if not runs:
             raise InputError("No case matches the filters. List the suite with none to see every case.")
         # By the hash of its id alone, so that a run keeps its shard when others come and go.
-        return [run for run in runs if int(hashlib.sha256(run.id.encode()).hexdigest(), 16) % count == index - 1]
+        return [run for run in runs if int(sha256(run.id.encode()), 16) % count == index - 1]
 
     def _shard(self) -> tuple[int, int]:
         numbers = re.fullmatch(r"(\d{1,9})/(\d{1,9})", self.shard or "1/1")
@@ -115,13 +113,13 @@ def run_suite(
     remote: Remotes | None = None,
     **filters: Unpack[SelectionKeywords],
 ) -> Results:
-    """Progress is kept in `output` + ".partial", from which an interrupted suite resumes unless `restart`.
+    """Builds, verifies and times the cases that `filters` choose, here or shared among the `remote` machines.
 
-    `remote` is one machine or several, among which the cases are then shared.
+    Progress is kept in `output` + ".partial", from which an interrupted suite resumes unless `restart`.
     """
     partial = Path(f"{files.as_path(output, 'results file')}.partial") if output else None
     check_outputs([(output or None, RESULTS_FILE), (partial, RESULTS_FILE)], [path])
-    cache = files.as_path(cache or _default_cache(), "cache")
+    cache = files.as_path(cache or files.cache_folder() / "suite", "cache")
     earlier = Results.read(partial).cases if partial and partial.exists() and not restart else ()
     finished = {case.id: case for case in earlier}
     runner = _Runner(files.as_path(path, "suite file").parent, cache, dict(finished))
@@ -145,7 +143,7 @@ def run_suite(
 def _planned(
     path: files.StrPath, remote: Remotes | None, filters: SelectionKeywords
 ) -> Iterator[tuple[list[CaseRun], Fleet | None]]:
-    """A mistake in the file is found before any login."""
+    """The chosen runs, and the machines for them. A mistake in the file is found before any login."""
     selection, file = from_keywords(Selection, filters), files.as_path(path, "suite file")
     suite = read_suite(file, "orin" if remote is not None or system.is_tegra() else "virtual")
     if remote is None:
@@ -158,10 +156,6 @@ def _planned(
         runs = selection.of(suite)
         fleet.assign_devices(runs, [name for name, members in suite.devices.items() if members == (name,)])
         yield runs, fleet
-
-
-def _default_cache() -> Path:
-    return files.cache_folder() / "suite"
 
 
 def _check_this_machine_suits(runs: list[CaseRun], *, was_asked: bool) -> None:
@@ -208,7 +202,7 @@ class _Runner:
                     yield _not_run(run, "error", f"It did not run, since {lost} dropped out.")
 
     def _result(self, run: CaseRun, remote: Remote | None = None, peers: Sequence[Remote] = ()) -> CaseResult:
-        """An earlier result stands if it came from a machine like `remote`, or like one of its `peers`."""
+        """Does one run, unless an earlier result came from a machine like `remote` or like one of its `peers`."""
         start, fingerprint, earlier = time.monotonic(), "", self.earlier.get(run.id)
         try:
             job = _job(run, self.folder, self.cache)
@@ -233,7 +227,7 @@ def _not_run(run: CaseRun, status: Status, message: str) -> CaseResult:
 
 
 def _on_machine(fingerprint: str, remote: Remote | None) -> str:
-    return sha256(msgspec.json.encode([fingerprint, remote.machine])) if remote else fingerprint
+    return sha256_of_json([fingerprint, remote.machine]) if remote else fingerprint
 
 
 def _job(run: CaseRun, folder: Path, cache: Path) -> BenchJob:
@@ -245,7 +239,7 @@ def _job(run: CaseRun, folder: Path, cache: Path) -> BenchJob:
 
     case = run.case
     model = local(case.model) if case.model else None
-    build = {name: local(value) if name in PATH_OPTIONS else value for name, value in case.build.items()}
+    build = {name: local(value) if value and name in PATH_OPTIONS else value for name, value in case.build.items()}
     if not (model and is_loadable(model)):
         build["target"] = "virtual" if run.device.virtual else "tensorrt"
     scales = run.settings.scales
@@ -263,30 +257,23 @@ def _job(run: CaseRun, folder: Path, cache: Path) -> BenchJob:
 def _fingerprint(job: BenchJob) -> str:
     given = [side for side in (job.inputs, job.expected) if side]
     paths = [path for side in given for path in ([side] if isinstance(side, str) else side.values())]
+    paths += [job.settings.scales] if isinstance(job.settings.scales, str) else []
     contents = [build_key(job.model, job.build), *(content_digest(Path(path)) for path in paths)]
-    return hashlib.sha256(msgspec.json.encode([job, contents], order="sorted")).hexdigest()
+    return sha256_of_json([job, contents])
 
 
 def fetch(download: Download, cache: Path) -> Path:
     """A file that a suite names by URL, kept in the cache under its hash."""
     wanted = download.sha256.lower()
     path = cache / (wanted + PurePosixPath(urlsplit(download.url).path).suffix)
-    if path.is_file() and content_digest(path) == wanted:
+    if path.is_file() and sha256(path) == wanted:
         return path
     try:
         with urllib.request.urlopen(download.url, timeout=_TIMEOUT_S) as response:
-            content = b"".join(_blocks(response))
+            content = response.read(files.MAX_BINARY_BYTES)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"Cannot download {download.url}: {error}.") from error
     if sha256(content) != wanted:
         raise InputError(f"{download.url} has the SHA-256 {sha256(content)}, not {wanted}.")
     saving.write_file(path, content, saving.Kind("download", lambda _: True))  # Named so, any file is a damaged one.
     return path
-
-
-def _blocks(response: http.client.HTTPResponse) -> Iterator[bytes]:
-    for _ in range(files.MAX_BINARY_BYTES // _BLOCK_BYTES):
-        if not (block := response.read(_BLOCK_BYTES)):
-            return
-        yield block
-    raise ValueError(f"it is over the limit of {files.MAX_BINARY_BYTES:,} bytes")

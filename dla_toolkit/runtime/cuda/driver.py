@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from dla_toolkit.errors import DeviceError, InputError, MachineError
+from dla_toolkit.system import version_numbers
 
 INVALID_VALUE = 1
 NOT_READY = 600
@@ -119,14 +120,19 @@ def library() -> ctypes.CDLL:
         ) from error
 
 
+def driver_version() -> str | None:
+    """The driver's CUDA version, such as "12.6". It is asked without cuda-python, which may be what is wrong."""
+    number = ctypes.c_int()
+    library().cuDriverGetVersion(ctypes.byref(number))
+    return _dotted(number.value) if number.value else None
+
+
 def _check_generation(driver: Any) -> None:
-    # Asked without cuda-python, whose own message for this mismatch names neither version.
-    version = ctypes.c_int()
-    library().cuDriverGetVersion(ctypes.byref(version))
-    if driver.CUDA_VERSION // 1000 > version.value // 1000 > 0:
+    # cuda-python's own message for this mismatch names neither version.
+    if (version := driver_version()) and version_numbers(version)[0] < driver.CUDA_VERSION // 1000:
         raise MachineError(
             f"This cuda-python is made for CUDA {_dotted(driver.CUDA_VERSION)}, but the driver is of CUDA "
-            f"{_dotted(version.value)}. {_INSTALL}."
+            f"{version}. {_INSTALL}."
         )
 
 
@@ -161,7 +167,7 @@ class Device:
 
     @staticmethod
     def of(device: "Device | int | None") -> "Device":
-        """None means this thread's current device, or device 0 if it has none."""
+        """The device that an argument names. None means this thread's current one, or device 0 if it has none."""
         if isinstance(device, Device):
             return device
         if device is None:
@@ -204,7 +210,7 @@ class Device:
         )
 
     def memory_in_use(self) -> int:
-        """Bytes, by all processes. On Orin that includes the CPU's use."""
+        """The bytes of GPU memory that all processes use. On Orin that includes the CPU's use."""
         free, total = self.call("cuMemGetInfo")
         return int(total - free)
 
@@ -247,8 +253,11 @@ class Owned:
 
 
 class _Freer:
-    """Freeing memory waits for all work on the GPU, a task that hangs included, and meanwhile the driver destroys no
-    event or stream either. So another thread frees, and also destroys while it is at it."""
+    """A thread that gives handles back, so that no caller hangs.
+
+    Freeing memory waits for all work on the GPU, a task that hangs included, and meanwhile the driver destroys no event
+    or stream either.
+    """
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], None], threading.Lock]] = SimpleQueue()

@@ -190,7 +190,7 @@ class StreamWork:
         return self._library.empty(shape, dtype, self.device, self.stream, self._current)
 
     def end(self) -> None:
-        """Call once the work is queued. Arrays whose own allocator orders their reuse after it cost nothing here."""
+        """Keeps the arrays alive until the queued work ends, unless their own allocator orders their reuse after it."""
         if graph := graph_under_capture(self.stream):
             graph.kept.extend(self._owners[1:])
         elif self._needs_keeping and not self.is_capturing:

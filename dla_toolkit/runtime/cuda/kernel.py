@@ -87,7 +87,7 @@ class Geometry:
         self.blocks = ceil_div(self.tiles, THREADS)
 
     def choose_tiling(self) -> Tiling:
-        """The choices that were fastest on an H100. All aim at wide accesses that fill whole sectors."""
+        """The tile of one thread, as was fastest on an H100. All aim at wide accesses that fill whole sectors."""
         if self.realigns:
             return Tiling(1, self.lanes)
         channels = min(self.lanes, WIDEST_ACCESS // self.stored)
@@ -174,7 +174,7 @@ def _runs(spec: KernelSpec) -> Runs:
 
 
 def _nchw_strides(spec: KernelSpec) -> tuple[list[int], Runs]:
-    """Strides in bytes. If no strides can express the reshape, they count elements instead, and runs place those."""
+    """The array's N, C, H, W strides in bytes. If none can express the reshape: in elements, with runs."""
     n, _, h, w = spec.layout.shape
     lengths = (n, math.prod(spec.shape) // (n * h * w), h, w)  # A frame has its own number of channels.
     runs = _runs(spec)
@@ -259,9 +259,10 @@ class _Frames(ctypes.Structure):
 
 
 class Launch(NamedTuple):
-    """A kernel with its arguments. `factor` is the scale or its inverse. `counts` and `flag` are a Sheet's.
+    """A kernel with its arguments.
 
-    `frames` has the fields of its namesake in kernels/resizing.cu.
+    `factor` is the scale or its inverse. `counts` and `flag` are addresses in a task's Counters. `frames` has the
+    fields of its namesake in kernels/resizing.cu.
     """
 
     kernel: Kernel
@@ -273,7 +274,7 @@ class Launch(NamedTuple):
     frames: tuple[int, ...] = ()
 
     def placed(self, buffer: int, counts: int = 0, flag: int = 0) -> "Launch":
-        """Of one that was planned for a buffer at address 0."""
+        """The same launch on a real buffer, for one that was planned for a buffer at address 0."""
         return Launch(self.kernel, self.array, self.buffer + buffer, self.factor, counts, flag, self.frames)
 
     def queue(self, stream: int) -> None:

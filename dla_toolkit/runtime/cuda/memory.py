@@ -153,7 +153,7 @@ B = TypeVar("B", bound=Buffer | MirroredBuffer)
 
 
 class GrowableBuffer(Closing, Generic[B]):
-    """Room for outputs whose size is known only late, such as `GrowableBuffer(MirroredBuffer)`."""
+    """A buffer for outputs whose size is known only late, such as `GrowableBuffer(MirroredBuffer)`."""
 
     def __init__(self, allocate: Callable[[int], B]) -> None:
         self._allocate = allocate
@@ -182,7 +182,7 @@ class _Exposed:
 
 
 def _array_interface(address: int, shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> dict[str, Any]:
-    """NumPy's and CUDA's array interfaces share this form."""
+    """The description of an array that NumPy's and CUDA's array interfaces share."""
     return {"version": 3, "shape": shape, "typestr": np.dtype(dtype).str, "data": (address, False), "strides": None}
 
 
@@ -272,7 +272,7 @@ class _DLTensor(ctypes.Structure):
 
 
 def dlpack_view_of(capsule: object) -> GpuView:
-    """The capsule stays unconsumed, so that its own destructor gives the memory back to the producer."""
+    """The memory in a DLPack capsule. That stays unconsumed, so its own destructor tells the producer."""
     tensor = _tensor_in(capsule)
     strides = tuple(step * tensor.bits // 8 for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
     name = _TYPE_NAMES.get(tensor.type_code, "unknown")

@@ -29,7 +29,7 @@ class PlaneForm(NamedTuple):
 
     @classmethod
     def of(cls, plane: Array, place: Sequence[int]) -> "PlaneForm":
-        """`place` is the plane's address, and its strides between images and between rows."""
+        """The form of a plane. `place` is its address, and its strides between images and between rows."""
         size, (pixel_stride, channel_stride) = plane.shape[3], plane.strides[2:]
         is_word = size in (2, 4) and channel_stride == 1 and math.gcd(size, pixel_stride, *place) == size
         return cls(pixel_stride, channel_stride, size if is_word else 1)
@@ -51,7 +51,7 @@ class GpuResizer:
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
     def pack(self, device: Device, frame: Frame, arrays: Sequence[GpuView], buffer: int) -> Launch:
-        """`arrays` are the frame's own, and `buffer` is where its first image goes, aligned as a whole buffer's are."""
+        """The launch that packs a frame from its `arrays`. Its first image goes to `buffer`, which is aligned."""
         spec, seen = self._fitting.spec(frame), [footprint(array) for array in arrays]
         if not frame.is_viewable(seen):
             raise InputError("On the GPU, one array of I420 must be contiguous. Give its three planes, or a copy.")
@@ -74,7 +74,7 @@ class GpuResizer:
         # A thread's rows share its work along x. These counts were the fastest on an H200.
         rows = 1 if spec.antialias else 4 if batch * height * width >= _MANY_PIXELS else 2
         planes = ceil_div(channels, layout.lanes)
-        blocks = ceil_div(math.ceil(height / rows) * row_pixels, THREADS)
+        blocks = ceil_div(ceil_div(height, rows) * row_pixels, THREADS)
         alignment = math.gcd(WIDEST_ACCESS, layout.row_stride, layout.plane_stride, layout.batch_stride)
         offsets = [c * forms[source.plane].channel_stride for source in spec.sources for c in source.channels]
         lines = [

@@ -78,7 +78,7 @@ class Stream(Resource):
         return 0, self.handle
 
     def wait(self, event: Event) -> None:
-        """Later work on this stream waits for the event. The caller does not."""
+        """Make later work on this stream wait for the event. The caller does not wait."""
         self.device.call("cuStreamWaitEvent", self.handle, event.handle, 0)
 
     def sleep(self, seconds: float) -> None:
@@ -118,7 +118,7 @@ class Stream(Resource):
 
 
 def stream_handle(stream: StreamLike) -> int:
-    """The default stream, 0, comes back under its other name, LEGACY_STREAM, as DLPack wants it."""
+    """Any library's stream as a handle. The default stream, 0, becomes LEGACY_STREAM, as DLPack wants it."""
     if isinstance(stream, Stream):
         return stream.handle
     if isinstance(stream, int) and stream >= 0:

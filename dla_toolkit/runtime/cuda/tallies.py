@@ -17,8 +17,8 @@ _FIELDS = len(Tally._fields)
 _TALLY_BYTES = 8 * _FIELDS
 
 
-class Sheet(NamedTuple):
-    """One task's tallies, one for each tensor. On the device they only grow, so nothing has to be queued to clear them.
+class Counters(NamedTuple):
+    """One task's tallies, one for each tensor. They only grow, so nothing has to be queued to clear them.
 
     A kernel that counts more than clipping also sets the host's `flag`. Other tasks cost no copy.
     """
@@ -33,7 +33,7 @@ class Sheet(NamedTuple):
         return self.counts_address + tensor * _TALLY_BYTES, self.flag_address
 
     def read(self) -> list[Tally]:
-        """Once the kernels have ended: what they found but clipping, or an empty list if that is nothing."""
+        """What the finished kernels found besides clipping, or an empty list if that is nothing."""
         if not self.flag[0]:
             return []
         before = self.copy.copy()
@@ -44,18 +44,18 @@ class Sheet(NamedTuple):
         return [Tally(*row)._replace(clipped=0) for row in (self.copy - before).tolist()]
 
 
-class Sheets:
-    """Lends a Sheet to each task in flight. They are allocated `batch` at a time."""
+class CounterPool:
+    """Lends Counters to each task in flight. They are allocated `batch` at a time."""
 
     def __init__(self, device: Device, tensors: int, batch: int) -> None:
         self._device, self._shape = device, (batch, tensors, _FIELDS)
         self._memory: list[tuple[GpuArray, PinnedBuffer]] = []
-        self._free: list[Sheet] = []
-        self._abandoned: deque[tuple[Sheet, Event]] = deque()
+        self._free: list[Counters] = []
+        self._abandoned: deque[tuple[Counters, Event]] = deque()
         self._clipped_at_close = np.zeros(tensors, np.int64)
         self._allocate()
 
-    def take(self) -> Sheet:
+    def take(self) -> Counters:
         while True:
             try:
                 return self._free.pop()
@@ -63,15 +63,15 @@ class Sheets:
                 if not self._reclaim():
                     self._allocate()
 
-    def give_back(self, sheet: Sheet) -> None:
-        self._free.append(sheet)
+    def give_back(self, counters: Counters) -> None:
+        self._free.append(counters)
 
-    def abandon(self, sheet: Sheet, written: Event) -> None:
-        """For a sheet that was not read, and that kernels may write until the event."""
-        self._abandoned.append((sheet, written))
+    def abandon(self, counters: Counters, written: Event) -> None:
+        """Takes back counters that were not read, and that kernels may write until the event."""
+        self._abandoned.append((counters, written))
 
     def clipped(self) -> list[int]:
-        """For each tensor, so far."""
+        """How many values of each tensor have been clipped so far."""
         totals = sum((counts.to_host()[..., -1].sum(axis=0) for counts, _ in self._memory), self._clipped_at_close)
         return list(map(int, totals))
 
@@ -82,14 +82,14 @@ class Sheets:
 
     def _reclaim(self) -> bool:
         try:
-            sheet, written = self._abandoned.popleft()
+            counters, written = self._abandoned.popleft()
         except IndexError:
             return False
         if not written.is_done():
-            self.abandon(sheet, written)
+            self.abandon(counters, written)
             return False
-        sheet.read()
-        self.give_back(sheet)
+        counters.read()
+        self.give_back(counters)
         return True
 
     def _allocate(self) -> None:
@@ -99,4 +99,4 @@ class Sheets:
         self._memory.append((counts, pinned))
         for index, row in enumerate(pinned.host.view(np.int64).reshape(batch, -1)):
             address = counts.buffer.address + index * tensors * _TALLY_BYTES
-            self.give_back(Sheet(self._device, address, row.ctypes.data, row[:1], row[1:].reshape(tensors, _FIELDS)))
+            self.give_back(Counters(self._device, address, row.ctypes.data, row[:1], row[1:].reshape(tensors, _FIELDS)))
