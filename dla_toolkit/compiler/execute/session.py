@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir import query
+from dla_toolkit.compiler.ir.serialization import proto_without
 from dla_toolkit.errors import InputError
 from dla_toolkit.onnx_session import open_session
 from dla_toolkit.types import Array
@@ -25,19 +26,18 @@ class OrtSession:
     """
 
     def __init__(self, model: ir.Model, extra_outputs: Iterable[str] = ()) -> None:
-        model, wanted = model.clone(), set(extra_outputs)
-        graph = model.graph
+        graph, wanted = model.graph, set(extra_outputs)
         query.free_dead_copies(graph)
-        graph.outputs.extend(v for node in graph for v in node.outputs if v.name in wanted and not v.is_graph_output())
-        self._names = [query.name_of(value) for value in graph.outputs]
+        weights = query.large_weights(graph)
+        extra = [v for node in graph for v in node.outputs if v.name in wanted and not v.is_graph_output()]
+        self._names = [query.name_of(value) for value in (*graph.outputs, *extra)]
         self._types = {query.name_of(value): (value.dtype or ir.DataType.FLOAT).numpy() for value in graph.inputs}
-        self._weights: dict[str, Array] = {}
-        for value, numbers in query.large_weights(graph).items():
-            self._weights[query.name_of(value)] = numbers
-            del graph.initializers[query.name_of(value)]
-            value.const_value, value.shape = None, ir.Shape(numbers.shape)
-            graph.inputs.append(value)
-        self._session = open_session(ir.to_proto(model).SerializeToString(), exact_qdq=True, frugal=True)
+        self._weights = {query.name_of(value): numbers for value, numbers in weights.items()}
+        proto = proto_without(model, weights)
+        fed = (ir.val(value.name, value.dtype, numbers.shape) for value, numbers in weights.items())
+        proto.graph.input.extend(map(ir.serde.serialize_value, fed))
+        proto.graph.output.extend(map(ir.serde.serialize_value, extra))
+        self._session = open_session(proto.SerializeToString(), exact_qdq=True, frugal=True)
 
     def __call__(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Feeds that the model does not take are ignored."""

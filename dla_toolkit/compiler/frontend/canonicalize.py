@@ -19,7 +19,7 @@ from dla_toolkit.compiler.execute.session import node_session
 from dla_toolkit.compiler.frontend.branches import BRANCHES, close_branch
 from dla_toolkit.compiler.frontend.opsets import IR_VERSION, convert, set_attributes
 from dla_toolkit.compiler.frontend.reading import MAX_WEIGHT_BYTES, root_cause
-from dla_toolkit.compiler.ir.editor import Editor, infer_outputs, permutation
+from dla_toolkit.compiler.ir.editor import Editor, permutation
 from dla_toolkit.compiler.ir.ops import RANDOM, RESHAPES, TRAINED, WINDOWED
 from dla_toolkit.compiler.ir.query import (
     OPSET,
@@ -38,6 +38,7 @@ from dla_toolkit.compiler.ir.query import (
     static_shape,
     window,
 )
+from dla_toolkit.compiler.ir.shape_inference import infer_outputs
 from dla_toolkit.errors import InputError
 from dla_toolkit.types import Array
 

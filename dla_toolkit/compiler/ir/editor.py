@@ -5,11 +5,11 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.ops import RESHAPES, SHUFFLES
-from dla_toolkit.compiler.ir.query import OPSET, dims, name_of, operand, origins, reads, set_origins, static_shape
+from dla_toolkit.compiler.ir.query import OPSET, dims, name_of, operand, origins, set_origins, static_shape
+from dla_toolkit.compiler.ir.shape_inference import infer_outputs
 from dla_toolkit.types import Array
 
 Operand = ir.Value | Array | Sequence[int] | float | None
@@ -18,9 +18,7 @@ Operand = ir.Value | Array | Sequence[int] | float | None
 
 USERS_NAMES = "dla_toolkit.users_names"
 """In a graph's `meta`: the tensors of the whole model. A part must not give their names to tensors of its own."""
-_SHAPE_DATA_ITEMS = 64
 _CLIP_TAKES_INPUTS = 11
-_OPERANDS = {"Relu": 1, "Sigmoid": 1, "HardSwish": 1, "Add": 2, "Mul": 2}
 
 
 class Editor:
@@ -241,35 +239,3 @@ def keeps_flat_order(node: ir.Node) -> bool:
 def permutation(transpose: ir.Node) -> tuple[int, ...]:
     stated = transpose.attributes.get_ints("perm")
     return tuple(stated or reversed(range(len(dims(transpose.inputs[0])))))
-
-
-def _keeps_shape(node: ir.Node) -> bool:
-    """True of most of a network's nodes, for which ONNX need not be asked."""
-    if _OPERANDS.get(node.op_type) != len(node.inputs) or len(node.outputs) != 1 or node.attributes or node.domain:
-        return False
-    shapes = {static_shape(value) if value and value.dtype == ir.DataType.FLOAT else None for value in node.inputs}
-    return len(shapes) == 1 and None not in shapes
-
-
-def infer_outputs(node: ir.Node, opset: int) -> None:
-    """Ask ONNX for the outputs' types and shapes, if the inputs' types are known. ONNX raises for a misfit."""
-    if _keeps_shape(node):
-        node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape(dims(node.inputs[0]))
-        return
-    types, data = {}, {}
-    for value in reads(node):
-        if value.type is None:
-            return
-        proto = types[name_of(value)] = onnx.TypeProto()
-        ir.serde.serialize_type_into(proto, value.type)
-        if value.shape is not None:
-            ir.serde.serialize_shape_into(proto, value.shape)
-        # A Split has a size for each output.
-        if value.const_value is not None and value.const_value.size <= max(_SHAPE_DATA_ITEMS, len(node.outputs)):
-            data[name_of(value)] = ir.serde.serialize_tensor(value.const_value)
-    schema, opsets = onnx.defs.get_schema(node.op_type, opset), [onnx.helper.make_opsetid("", opset)]
-    inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data, None, opsets)
-    for value in node.outputs:
-        if found := inferred.get(name_of(value)):
-            value.type = ir.serde.deserialize_type_proto_for_type(found) or value.type
-            value.shape = ir.serde.deserialize_type_proto_for_shape(found)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dla_toolkit.compiler.frontend import Loaded
 from dla_toolkit.compiler.frontend.opsets import raise_opset
 from dla_toolkit.compiler.ir.editor import Editor
-from dla_toolkit.compiler.ir.query import name_of
+from dla_toolkit.compiler.ir.query import large_weights, name_of
 from dla_toolkit.compiler.partition.partitioner import CandidateSubgraph, Partitioning
 from dla_toolkit.compiler.partition.subgraphs import cut
 from dla_toolkit.compiler.plan import DlaGraph, HostGraph, Plan
@@ -41,7 +41,14 @@ def assemble_plan(loaded: Loaded, partitioning: Partitioning, target: Target) ->
         rewrite_for_host(host.model)
     for part in plan.parts:
         raise_opset(part.model)
+        _lay_out_weights(part.model.graph)
     return plan
+
+
+def _lay_out_weights(graph: ir.Graph) -> None:
+    """Put large weights in C order. The rewrites leave transposed views, which every session would have to copy."""
+    for value, numbers in large_weights(graph).items():
+        value.const_value = ir.Tensor(numbers, name=value.name)
 
 
 def _follow(plan: Plan, aliases: Mapping[str, str], reordered: Mapping[str, str]) -> None:

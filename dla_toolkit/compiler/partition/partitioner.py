@@ -46,6 +46,7 @@ from dla_toolkit.loadable.calibration_cache import read_cache
 _FEATURE = 8.0
 """A guess at how large a feature map or a logit gets. Only ratios matter."""
 _UNLIKE_RATIO = 8.0
+_ROUNDS_BETWEEN_SURVEYS = 3
 _ABOUT_RANGES = (limits.FP16_RANGE.code, limits.INT8_RANGES.code)
 
 
@@ -124,6 +125,7 @@ class Partitioner:
         if not refused and all(subgraph.fits for subgraph in subgraphs.values()):
             return self._finish(list(subgraphs.values()), blockers)
         refused.update(decoding)
+        rounds = 0
         while True:
             blockers += [finding for subgraph in subgraphs.values() for finding in subgraph.blockers]
             refused.update(node for subgraph in subgraphs.values() for node in subgraph.culprits)
@@ -132,6 +134,10 @@ class Partitioner:
             subgraphs = {nodes: subgraphs.get(nodes) or self._try(nodes) for nodes, on_dla in partitions if on_dla}
             if all(subgraph.fits for subgraph in subgraphs.values()):
                 return self._finish([subgraphs.get(nodes, nodes) for nodes, _ in partitions], blockers)
+            if (rounds := rounds + 1) % _ROUNDS_BETWEEN_SURVEYS == 0:
+                # As each block fails, its twin takes its place. Trying all that could come next ends that in one round.
+                others = (nodes for nodes, on_dla in assign(self._graph, refused, None) if on_dla)
+                subgraphs |= {nodes: self._try(nodes) for nodes in others if nodes not in subgraphs}
 
     @functools.cached_property
     def _scaled_inputs(self) -> set[str]:

@@ -34,18 +34,21 @@ class Partition(NamedTuple):
     on_dla: bool
 
 
-def assign(graph: ir.Graph, refused: Collection[ir.Node], policy: PrecisionPolicy) -> list[Partition]:
-    """The partitions in running order. The host gets the refused nodes, and those not worth sending to the DLA."""
+def assign(graph: ir.Graph, refused: Collection[ir.Node], policy: PrecisionPolicy | None) -> list[Partition]:
+    """The partitions in running order.
+
+    The host gets the refused nodes and, given a `policy` to time them under, those not worth sending to the DLA.
+    """
     sources = {node: [source for value in reads(node) if (source := value.producer())] for node in graph}
     readers: dict[ir.Node, list[ir.Node]] = {node: [] for node in graph}
     for node in graph:
         for source in sources[node]:
             readers[source].append(node)
-    host, crossings = set(refused), _Crossings(graph, policy)
+    host, crossings = set(refused), policy and _Crossings(graph, policy)
     while True:
         levels = _earliest_levels(sources, host)
         _postpone(levels, readers)
-        moved = _loose_ends(levels, sources, readers) or crossings.not_worth_it(levels)
+        moved = _loose_ends(levels, sources, readers) or (crossings and crossings.not_worth_it(levels))
         if not moved:
             return [Partition(tuple(nodes), level % 2 == 0) for level, nodes in sorted(_by_level(levels).items())]
         host |= moved

@@ -1,0 +1,72 @@
+"""Infers the types and shapes of one node's outputs."""
+
+import copy
+from collections.abc import Hashable
+
+import onnx
+import onnx_ir as ir
+
+from dla_toolkit.compiler.ir.ops import ARITHMETIC, QDQ, TRAINED
+from dla_toolkit.compiler.ir.query import attributes, name_of, reads, static_shape
+
+_SHAPE_DATA_ITEMS = 64
+_VALUES_DO_NOT_SHAPE = frozenset((*TRAINED, *ARITHMETIC, *QDQ, "Clip", "PRelu"))
+_MOST_REMEMBERED = 4096
+_PLAIN_ATTRIBUTES = frozenset(ir.AttributeType[kind] for kind in ("INT", "INTS", "FLOAT", "FLOATS", "STRING"))
+
+_Inferred = tuple[ir.TypeProtocol | None, ir.Shape | None]
+_inferred: dict[Hashable, list[_Inferred | None]] = {}
+
+
+def infer_outputs(node: ir.Node, opset: int) -> None:
+    """Set the outputs' types and shapes, if the inputs' types are known. ONNX raises for a misfit.
+
+    A network repeats its layers, and asking ONNX takes several times as long as making a node. So answers are cached.
+    """
+    if any(value.type is None for value in reads(node)):
+        return
+    question = _inference_key(node, opset)
+    if (answers := _inferred.get(question)) is None:
+        answers = _ask_onnx(node, opset)
+        if len(_inferred) >= _MOST_REMEMBERED:
+            _inferred.clear()
+        if question is not None:
+            _inferred[question] = answers
+    for value, answer in zip(node.outputs, answers, strict=True):
+        if answer is not None:
+            value.type, value.shape = (
+                copy.copy(answer[0]) or value.type,
+                answer[1],  # A frozen shape.,
+            )
+
+
+def _shape_data(node: ir.Node) -> dict[ir.Value, ir.TensorProtocol]:
+    """The constant inputs whose values may decide the outputs' shapes."""
+    if node.op_type in _VALUES_DO_NOT_SHAPE:
+        return {}
+    most = max(_SHAPE_DATA_ITEMS, len(node.outputs))  # A Split has a size for each output.
+    return {v: v.const_value for v in reads(node) if v.const_value is not None and v.const_value.size <= most}
+
+
+def _inference_key(node: ir.Node, opset: int) -> Hashable:
+    """All that inference depends on. None for a node with symbolic shapes, sequences, subgraphs or tensors."""
+    stated, data = attributes(node), _shape_data(node)
+    if any(entry.type not in _PLAIN_ATTRIBUTES for entry in node.attributes.values()):
+        return None
+    inputs = [v and (type(v.type), v.dtype, static_shape(v), v in data and data[v].tobytes()) for v in node.inputs]
+    if any(each and (each[0] is not ir.TensorType or each[2] is None) for each in inputs):
+        return None
+    return node.op_type, opset, *inputs, *stated.items(), *(bool(value.name) for value in node.outputs)
+
+
+def _ask_onnx(node: ir.Node, opset: int) -> list[_Inferred | None]:
+    types = {name_of(value): ir.serde.serialize_value(value).type for value in reads(node)}
+    data = {name_of(value): ir.serde.serialize_tensor(tensor) for value, tensor in _shape_data(node).items()}
+    schema, opsets = onnx.defs.get_schema(node.op_type, opset), [onnx.helper.make_opsetid("", opset)]
+    inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data, None, opsets)
+    return [
+        (ir.serde.deserialize_type_proto_for_type(found), ir.serde.deserialize_type_proto_for_shape(found))
+        if (found := inferred.get(name_of(value)))
+        else None
+        for value in node.outputs
+    ]
