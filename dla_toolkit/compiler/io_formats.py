@@ -14,14 +14,13 @@ from dla_toolkit._util.options import option
 from dla_toolkit._util.text import bytes_text, names_text
 from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.ir.ops import QDQ
-from dla_toolkit.compiler.ir.query import attribute
 from dla_toolkit.compiler.numerics.int8_model import int8_policy
 from dla_toolkit.compiler.options import IoFormat, ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, HostGraph, Plan
-from dla_toolkit.compiler.rules import limits
+from dla_toolkit.compiler.rules.layers import why_not_hwc4
 from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.errors import InputError
-from dla_toolkit.loadable.layout import BLOCKED_FORMAT, HWC4_CHANNELS, Format
+from dla_toolkit.loadable.layout import BLOCKED_FORMAT, Format
 from dla_toolkit.loadable.manifest import Binding
 
 log = logging.getLogger(__name__)
@@ -109,17 +108,10 @@ def asked_format(plan: Plan, options: ModelOptions, binding: Binding, side: Side
 
 
 def _why_not_hwc4(graph: DlaGraph, binding: Binding) -> str | None:
-    if binding.nchw[1] not in HWC4_CHANNELS:
-        return f"it has {binding.nchw[1]} channels, not 1, 3 or 4"
     layers = _layers_reading(_value(graph, binding, "input"))
-    if len(layers) != 1 or layers[0].op_type != "Conv":
-        return "its one reader must be a convolution"
-    if attribute(layers[0], "group") not in limits.HWC4_GROUPS:
-        return "its convolution has too many groups"
-    if max(attribute(layers[0], "dilations") or (1,)) > 1:
-        return "its convolution is dilated"
-    is_quantized = any(node.op_type in QDQ for node in graph.model.graph)
-    if is_quantized and int8_policy(graph).of(layers[0]) != binding.precision:
+    if reason := why_not_hwc4(binding.nchw[1], layers):
+        return reason
+    if graph.is_quantized and int8_policy(graph).of(layers[0]) != binding.precision:
         return "its convolution runs in another precision"
     return None
 

@@ -1,5 +1,6 @@
 """The model options, validated together before any work starts."""
 
+import glob
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -206,6 +207,12 @@ class ModelOptions:
     def for_loadables(self, count: int) -> "ModelOptions":
         """Several loadables share a core's SRAM, so by default each gets half, as TensorRT gives its subnetworks."""
         return replace(self, sram=self.sram_bytes // 2) if self.sram is None and count > 1 else self
+
+    def with_on_host(self, nodes: Iterable[str]) -> "ModelOptions":
+        """The options with which these nodes of the user's run on the host. Of two patterns the later decides."""
+        pins: dict[str, LayerPrecision] = dict.fromkeys(map(glob.escape, nodes), "fp32")
+        earlier = {pattern: precision for pattern, precision in self.layer_precision.items() if pattern not in pins}
+        return replace(self, allow_host=True, layer_precision=earlier | pins)
 
     def io_format(self, side: Literal["input", "output"]) -> IoFormat | None:
         """The format that the user asked for, if any."""

@@ -1,11 +1,14 @@
 """A model on its way to a loadable: ONNX parts in running order, joined by tensor name."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
 from dla_toolkit._util.hashing import sha256
+from dla_toolkit.compiler.ir.ops import QDQ
 from dla_toolkit.loadable.manifest import Binding, DlaPart, HostPart, Interface
+from dla_toolkit.types import Shape
 
 
 @dataclass
@@ -20,6 +23,10 @@ class DlaGraph:
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
     fp16_layers: tuple[str, ...] = ()
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(node.op_type in QDQ for node in self.model.graph)
 
 
 @dataclass
@@ -58,6 +65,12 @@ class Plan:
     @property
     def dla_nodes(self) -> list[ir.Node]:
         return [node for part in self.dla_graphs for node in part.model.graph]
+
+
+def plain_binding(name: str, nchw: Shape, **fields: Any) -> Binding:
+    """The binding of a float32 array that has the DLA tensor's own shape."""
+    n, c, h, w = nchw
+    return Binding(name=name, shape=nchw, dtype="float32", nchw=(n, c, h, w), **fields)
 
 
 def describe(part: DlaGraph | HostGraph, file: str, content: bytes) -> DlaPart | HostPart:

@@ -12,18 +12,18 @@ import numpy as np
 
 from dla_toolkit.compiler.ir.query import dims
 from dla_toolkit.compiler.rewrites.dla import (
-    channels,
     constants,
     convolutions,
+    deconvolutions,
     elementwise,
     layout,
     padding,
     pools,
+    reductions,
     resize,
-    shuffles,
-    slices,
+    scales,
 )
-from dla_toolkit.compiler.rewrites.dla.ranks import picks
+from dla_toolkit.compiler.rewrites.dla.moves import blocks, channels, picks, shuffles, slices
 from tests.tiny import Tiny
 
 TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
@@ -67,7 +67,7 @@ def pads_below(pick, kernel):
     return [pick(side // 2, 0, side - 1) for side in (*kernel, *kernel)]
 
 
-@case(layout.gemm_as_conv, pools.reduce_by_pooling, shuffles.merge_shuffles)
+@case(layout.gemm_as_conv, reductions.reduce_by_pooling, shuffles.merge_shuffles)
 def classifier_head(net, pick):
     x = net.Flatten(net.GlobalAveragePool(image(net, pick)))
     batch, width = dims(x)
@@ -80,10 +80,10 @@ def classifier_head(net, pick):
 
 
 @case(
-    shuffles.fold_into_next_conv,
+    blocks.fold_into_next_conv,
     layout.matmul_as_conv,
     shuffles.hoist_above_reshape,
-    elementwise.fold_into_previous_conv,
+    scales.fold_into_previous_conv,
 )
 def flatten_then_dense(net, pick):
     x = net.conv(net.input(pick(1, 2), 2, pick(7, 1, 40), pick(7, 3, 35)), 3)
@@ -91,7 +91,7 @@ def flatten_then_dense(net, pick):
     return net.Add(net.MatMul(x, net.weights(dims(x)[1], 4)), net.weights(4))
 
 
-@case(shuffles.move_by_conv)
+@case(blocks.move_by_conv)
 def flatten_and_join(net, pick):
     x = net.input(pick(1, 2), 3, pick(2, 3), pick(2, 1))
     joined = net.Concat(net.Flatten(net.conv(x, 2)), net.Flatten(net.GlobalMaxPool(x)), axis=1)
@@ -114,7 +114,7 @@ def sequence(net, pick):
     return net.MatMul(net.weights(3, 2), y), net.GlobalAveragePool(y)
 
 
-@case(pools.keep_dimensions, resize.equalize_shapes, elementwise.hard_sigmoid)
+@case(reductions.keep_dimensions, resize.equalize_shapes, elementwise.hard_sigmoid)
 def squeeze_excitation(net, pick):
     x = net.conv(net.input(pick(1, 2), 3, pick(14, 37, 1), pick(14, 5, 67)), 4)
     y = net.Relu(net.Gemm(net.ReduceMean(x, axes=pick((2, 3), (-1, -2)), keepdims=0), net.weights(2, 4), transB=1))
@@ -150,7 +150,7 @@ def softmax_from_exp(net, pick):
     return net.Div(power, net.ReduceSum(power, [axis]))
 
 
-@case(pools.reduce_by_pooling, pools.chain_pools)
+@case(reductions.reduce_by_pooling, pools.chain_pools)
 def reductions_of_any_size(net, pick):
     x = net.input(pick(1, 2), pick(5, 1, 2), pick(56, 1, 11, 13, 97), pick(19, 8, 64, 9))
     axes = pick((2, 3), (1,), (2,), (3,), (1, 2, 3))
@@ -158,14 +158,14 @@ def reductions_of_any_size(net, pick):
     return net.Tanh(net.Mul(reduce(x, axes=axes), 0.1)), net.GlobalMaxPool(x), net.GlobalAveragePool(x)
 
 
-@case(pools.reduce_stack, elementwise.two_at_a_time)
+@case(reductions.reduce_stack, elementwise.two_at_a_time)
 def stacked_sum(net, pick):
     x, axis = image(net, pick), pick(4, 0, 1)
     stack = net.Concat(*(net.Unsqueeze(net.conv(x, 2), [axis]) for _ in range(pick(3, 2))), axis=axis)
     return pick(net.ReduceMean, net.ReduceMax)(stack, axes=[axis], keepdims=0)
 
 
-@case(pools.reduce_stack)
+@case(reductions.reduce_stack)
 def split_attention(net, pick):
     x = net.Relu(net.conv(image(net, pick), 8))
     (batch, _, height, width), groups = dims(x), pick(1, 2)
@@ -187,7 +187,7 @@ def many_operands(net, pick):
     return net.Abs(pick(net.Min, net.Max, net.Sum, net.Mean)(*parts))
 
 
-@case(elementwise.constant_as_scale, elementwise.merge_scales)
+@case(scales.constant_as_scale, scales.merge_scales)
 def constant_chain(net, pick):
     x = image(net, pick)
     for _ in range(pick(3, 1, 2)):
@@ -198,7 +198,7 @@ def constant_chain(net, pick):
     return net.conv(x, 2, 3, pads=[1] * 4)
 
 
-@case(elementwise.constant_as_scale, constants.constant_from_weights)
+@case(scales.constant_as_scale, constants.constant_from_weights)
 def constant_by_position(net, pick):
     x = image(net, pick)
     shape = pick(dims(x)[2:], dims(x)[1:], dims(x)[3:])
@@ -277,7 +277,7 @@ def dilation_of_no_effect(net, pick):
     return net.MaxPool(net.input(pick(1, 2), 3, 5, 4), kernel_shape=[1, pick(2, 1)], dilations=[2, 1], strides=[2, 1])
 
 
-@case(elementwise.fold_into_previous_conv, elementwise.fold_into_next_conv)
+@case(scales.fold_into_previous_conv, scales.fold_into_next_conv)
 def scales_round_a_convolution(net, pick):
     x, group = image(net, pick, 4), pick(1, 2, 4)
     x = net.Mul(x, net.random.uniform(1, 2, (4, 1, 1)))
@@ -286,13 +286,13 @@ def scales_round_a_convolution(net, pick):
     return net.batch_norm(net.ConvTranspose(x, net.weights(4, 2, 2, 2), group=group, strides=[2, 2]))
 
 
-@case(elementwise.raise_subnormal_weights)
+@case(scales.raise_subnormal_weights)
 def subnormal_weights(net, pick):
     x = image(net, pick)
     return net.Conv(x, net.weights(4, dims(x)[1], 1, 1) * pick(1e-5, 1e-6, 1e-8))
 
 
-@case(elementwise.split_extreme_scale)
+@case(scales.split_extreme_scale)
 def extreme_scale(net, pick):
     return net.Div(net.Tanh(net.Mul(net.Tanh(image(net, pick)), 1e-3)), pick(1e-6, 1e-5, 1e5))
 
@@ -304,7 +304,7 @@ def hard_swish(net, pick):
     return net.conv(net.Mul(*pick((x, gate), (gate, x))), 2)
 
 
-@case(elementwise.constant_as_scale, elementwise.scale_before_clip)
+@case(scales.constant_as_scale, scales.scale_before_clip)
 def paddle_idioms(net, pick):
     x = net.Add(net.Conv(image(net, pick, 3), net.weights(4, 3, 1, 1)), net.weights(1, 4, 1, 1))
     gate = net.Clip(net.Add(x, [3.0]), 0.0, 6.0)
@@ -488,7 +488,7 @@ def same_padding(net, pick):
     return net.conv(net.MaxPool(y, kernel_shape=[pick(3, 10)] * 2, **stated), 2, pads=[1] * 4)
 
 
-@case(convolutions.unpad_and_slice, convolutions.ungroup)
+@case(deconvolutions.unpad_and_slice, deconvolutions.ungroup)
 def deconvolution(net, pick):
     count, group = pick((4, 2), (4, 1), (40, 40))
     kernel, stride = (pick(4, 3, 2), pick(4, 1)), pick(2, 3)
@@ -498,7 +498,7 @@ def deconvolution(net, pick):
     return net.ConvTranspose(x, weights, bias, strides=[stride] * 2, dilations=[pick(1, 2)] * 2, **stated)
 
 
-@case(convolutions.unstrided_as_conv)
+@case(deconvolutions.unstrided_as_conv)
 def unstrided_deconvolution(net, pick):
     kernel, group = (pick(3, 2), pick(3, 5)), pick(1, 2)
     stated = {"pads": pads_below(pick, kernel), "dilations": [pick(1, 2)] * 2, "group": group}
@@ -517,18 +517,18 @@ def _space_to_depth(net, pick, x, side):
     return net.Concat(*(net.Slice(row, [at], [w], [3], [side]) for at in range(side) for row in rows), axis=1)
 
 
-@case(shuffles.fold_into_next_conv)
+@case(blocks.fold_into_next_conv)
 def focus_then_convolution(net, pick):
     y = _space_to_depth(net, pick, net.input(pick(1, 2), pick(3, 1), 12, 18), pick(2, 3))
     return net.conv(y, 4, 3, pads=[pick(1, 0)] * 4, strides=[pick(1, 2)] * 2)
 
 
-@case(shuffles.move_by_conv)
+@case(blocks.move_by_conv)
 def space_to_depth(net, pick):
     return _space_to_depth(net, pick, net.input(pick(1, 2), pick(3, 1), 12, 6), pick(2, 3))
 
 
-@case(shuffles.move_by_conv)
+@case(blocks.move_by_conv)
 def depth_to_space(net, pick):
     side, count, kernel = pick(2, 3), pick(2, 1), pick(0, 3, 1, 2)
     x = net.input(pick(1, 2), count * side**2, pick(4, 1), pick(5, 1))

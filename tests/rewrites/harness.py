@@ -18,6 +18,17 @@ from tests.tiny import random_feeds, run
 FP16_MAX = float(np.finfo(np.float16).max)
 
 
+class Recording(Rewriter):
+    """`fired` holds the rewrites that have replaced a node."""
+
+    fired = frozenset()
+
+    def offer(self, entry, node):
+        if replaced := super().offer(entry, node):
+            self.fired |= {entry}
+        return replaced
+
+
 def every_tensor(model, feeds):
     """As outputs, so that ONNX Runtime also fuses nothing."""
     exposed = model.clone()
@@ -84,11 +95,11 @@ def assert_stays_in_fp16(original, model):
 def check_for_dla(original, *, precision="fp16", **options):
     """Rewrites a copy, which must be equal, legal, final and within FP16's range. Returns it and its rewriter."""
     model, target = original.clone(), Target(policy=PrecisionPolicy(precision))
-    rewriter = apply_passes(Rewriter(model, target), **options)
+    rewriter = apply_passes(Recording(model, target), **options)
     assert_same_numbers(original, model, rewriter.result())
     remaining = objections(model, target)
     assert not remaining, remaining
-    again = apply_passes(Rewriter(model.clone(), target), **options).fired
+    again = apply_passes(Recording(model.clone(), target), **options).fired
     assert not again, again
     if precision == "fp16":
         assert_stays_in_fp16(original, model)
@@ -97,7 +108,9 @@ def check_for_dla(original, *, precision="fp16", **options):
 
 def check_for_host(original):
     model = original.clone()
-    rewriter = host.apply_passes(Rewriter(model))
+    rewriter = Recording(model)
+    for rewrites in host.PASSES:
+        rewriter.sweep(rewrites)
     assert_same_numbers(original, model, rewriter.result())
     return model, rewriter
 

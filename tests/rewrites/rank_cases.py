@@ -3,8 +3,9 @@
 import numpy as np
 
 from dla_toolkit.compiler.ir.query import dims, mark_for_dla
-from dla_toolkit.compiler.rewrites.dla import convolutions, norms
-from dla_toolkit.compiler.rewrites.dla.ranks import picks, rows, space_to_batch, volumes, wide
+from dla_toolkit.compiler.rewrites.dla import deconvolutions, norms
+from dla_toolkit.compiler.rewrites.dla.moves import picks
+from dla_toolkit.compiler.rewrites.dla.ranks import rows, space_to_batch, volumes, wide
 from tests.rewrites.cases import TO_NCHW, TO_NHWC, case
 
 
@@ -189,7 +190,7 @@ def dense_layer_to_image_and_back(net, pick):
     return net.MatMul(joined, net.weights(2, dims(joined)[1]).T)
 
 
-@case(convolutions.shorten_transposed)
+@case(deconvolutions.shorten_transposed)
 def wide_transposed_convolution(net, pick):
     kernel, strides = pick(
         ((64, 64), (32, 32)), ((32, 32), (16, 16)), ((23, 23), (23, 23)), ((1, 80), (1, 40)), ((3, 70), (2, 1)),

@@ -1,6 +1,7 @@
 """A family of models for each rewrite for time. The first of every choice is from a real network, where it wins."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 
@@ -24,13 +25,15 @@ class Eager(Tuner):
 
 
 def tuned(original, tuner=Tuner, passes=PASSES, precision="int8", **options):
-    """The model as it fits, a copy after the passes, and their tuner."""
+    """The model as it fits, a copy after the passes, and their tuner, whose `made` holds the rewrites that won."""
     options = ModelOptions(precision=precision, jetpack="6.2", **options)
     fitted, target = original.clone(), Target.of(options)
     rewrite_for_dla(fitted, target)
     tuner = tuner(model := fitted.clone(), target, options)
-    for speedups in passes:
-        tuner.tune(speedups)
+    with mock.patch.object(tuner, "_make", wraps=tuner._make) as make:
+        for speedups in passes:
+            tuner.tune(speedups)
+    tuner.made = {call.args[0] for call in make.call_args_list}
     return fitted, model, tuner
 
 

@@ -38,7 +38,7 @@ class Backend(Protocol):
         """What it is, found out once. Raises MachineError if it cannot compile."""
 
     def compile(self, part: DlaGraph, options: ModelOptions, jetpack: str) -> bytes:
-        """The part's loadable."""
+        """The part's loadable. The part is left as it is."""
 
 
 def compile_plan(
@@ -61,7 +61,7 @@ def compile_plan(
     """
     toolchain = backend.describe()
     options = options.for_loadables(len(plan.dla_graphs))
-    require_fit(plan, options, toolchain)
+    require_legal(plan, options, toolchain)
     loadables = iter(compiled or [compile_part(part, options, plan.jetpack, backend) for part in plan.dla_graphs])
     parts, contents = [], []
     for index, part in enumerate(plan.parts):
@@ -99,16 +99,17 @@ def compile_part(part: DlaGraph, options: ModelOptions, jetpack: str, backend: B
     return backend.compile(as_the_device_sees_it(with_device_names(part)), options, jetpack)
 
 
-def require_fit(plan: Plan, options: ModelOptions, toolchain: Toolchain) -> None:
+def require_legal(plan: Plan, options: ModelOptions, toolchain: Toolchain) -> None:
     """Refuses a plan that breaks the rules, unless there is a TensorRT to have the last word."""
     for graph in plan.dla_graphs if not (options.no_check and toolchain.tensorrt) else ():
-        _require_fit(graph, options, plan.jetpack, toolchain)
+        _require_legal(graph, options, plan.jetpack, toolchain)
 
 
-def _require_fit(graph: DlaGraph, options: ModelOptions, jetpack: str, toolchain: Toolchain) -> None:
+def _require_legal(graph: DlaGraph, options: ModelOptions, jetpack: str, toolchain: Toolchain) -> None:
     """Judge a finished part, which may have been prepared for another JetPack than this one."""
-    model = graph.model.clone()
-    strip_qdq(model)
+    model = graph.model
+    if graph.is_quantized:
+        strip_qdq(model := model.clone())
     target = Target(jetpack, PrecisionPolicy(options.precision, fp16_layers=graph.fp16_layers))
     findings = [finding for node in model.graph for finding in judge(node, target) if finding.verdict == "no"]
     findings = findings or [f for f in judge_whole(model.graph, target, options) if f.verdict == "no"]

@@ -31,7 +31,9 @@ def with_device_names(graph: DlaGraph) -> DlaGraph:
 
 
 def as_the_device_sees_it(graph: DlaGraph) -> DlaGraph:
-    """A copy for a backend, in which tensors and bindings go by their device names."""
+    """The part for a backend, in which tensors and bindings go by their device names."""
+    if not any(binding.device_name for binding in graph.inputs + graph.outputs):
+        return graph
     model = graph.model.clone()
     for value, binding in zip((*model.graph.inputs, *model.graph.outputs), graph.inputs + graph.outputs, strict=True):
         value.name = binding.device_name or binding.name

@@ -111,9 +111,7 @@ def _meets_table(node: ir.Node) -> bool:
 
 def _resizes_input(node: ir.Node) -> bool:
     """A model that first resizes its input is meant for any size."""
-    value = query.operand(node)
-    while source := query.made_by(value, *ops.PACKING):
-        value = query.operand(source)
+    value = query.behind(query.operand(node), *ops.PACKING)
     return value.is_graph_input() and len(value.consumers()) == 1
 
 

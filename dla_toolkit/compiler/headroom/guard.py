@@ -1,6 +1,5 @@
 """Keeps the user's data within FP16's range: rescales, else names layers for the host, else refuses the build."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -84,8 +83,7 @@ class RangeGuard:
         ):
             return False
         self._on_host += layers
-        others = {pattern: precision for pattern, precision in options.layer_precision.items() if pattern not in layers}
-        self.options = dataclasses.replace(options, layer_precision={**others, **dict.fromkeys(layers, "fp32")})
+        self.options = options.with_on_host(layers)
         return True
 
     def conclude(self) -> HeadroomRecord | None:

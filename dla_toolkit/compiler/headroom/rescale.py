@@ -88,7 +88,7 @@ def _spoilt_by(factors: Mapping[ir.Value, Array], graph: ir.Graph) -> list[ir.Va
             is_norm = node.op_type == "BatchNormalization"
             constants = (query.constant(query.optional_input(node, index)) for index in (1, 2))
             weights, bias = (
-                0.0 if numbers is None else float(np.abs(numbers).max())
+                0.0 if numbers is None else query.max_abs(numbers)
                 for numbers in (query.scale_and_shift(node) if is_norm else constants)
             )
             largest = weights * after.max() / before.min()

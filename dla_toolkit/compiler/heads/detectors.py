@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from dla_toolkit.compiler.execute.session import OrtSession
 from dla_toolkit.compiler.ir.ops import CONVOLUTIONS, PRODUCTS, SHUFFLES
 from dla_toolkit.compiler.ir.query import (
-    activations,
     after_discontinuity,
+    behind,
     constant,
     dims,
     is_constant,
     made_by,
     name_of,
+    operand,
     optional_input,
     reads,
     size,
@@ -93,14 +94,8 @@ def decoding_nodes(model: ir.Model, task: TaskSpec | None) -> list[ir.Node]:
 
 def _is_prediction(value: ir.Value) -> bool:
     """Whether a last convolution makes it, with any gain and offset. DFL's fixed convolution is not one."""
-    if node := made_by(value, "Mul", "Add", "BatchNormalization"):
-        return len(computed := activations(node)) == 1 and _is_prediction(computed[0])
-    if not (node := made_by(value, *CONVOLUTIONS)):
-        return False
-    source = node.inputs[0]
-    while shuffle := made_by(source, *SHUFFLES):
-        source = shuffle.inputs[0]
-    return not made_by(source, "Softmax")
+    conv = made_by(behind(value, "Mul", "Add", "BatchNormalization"), *CONVOLUTIONS)
+    return conv is not None and not made_by(behind(operand(conv), *SHUFFLES), "Softmax")
 
 
 def _table_in(tail: _Tail) -> ir.Value | None:

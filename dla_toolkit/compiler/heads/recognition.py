@@ -10,7 +10,7 @@ from dla_toolkit._util.options import option
 from dla_toolkit.compiler.frontend import Loaded
 from dla_toolkit.compiler.heads.detectors import find_detector
 from dla_toolkit.compiler.ir.ops import GLOBAL_POOLS, MATRIX_PRODUCTS, PACKING, UNIT_RANGE
-from dla_toolkit.compiler.ir.query import activations, axis_of, dims, made_by, name_of, static_shape
+from dla_toolkit.compiler.ir.query import axis_of, behind, dims, made_by, name_of, static_shape
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.task import DETECTORS, Curve, TaskKind, TaskSpec
 from dla_toolkit.tasks.plain import IMAGENET_CLASSES, picture_size, plain_task, stated_kind, with_names
@@ -59,24 +59,17 @@ def _detector(loaded: Loaded, size: tuple[int, int], asked: TaskKind | None) -> 
         return None
 
 
-def _behind(value: ir.Value, *op_types: str) -> ir.Value:
-    """The value before any of these operators, as long as they have one computed input."""
-    while (node := made_by(value, *op_types)) and len(computed := activations(node)) == 1:
-        value = computed[0]
-    return value
-
-
 def _kind_of(output: ir.Value, graph: ir.Graph) -> TaskKind | None:
     shape = static_shape(output)
     if not shape or len(graph.inputs) > 1 or any(static_shape(value) != shape for value in graph.outputs):
         return None
-    last = _behind(output, *PACKING)
+    last = behind(output, *PACKING)
     sides = sum(side > 1 for side in shape[1:])
     if sides == 1 and len(shape) in (2, 4):
         return _vector_kind(last, max(shape[1:]))
     if sides < 2 or len(shape) not in (3, 4):
         return None
-    scores = _behind(last, *PACKING, "Resize")
+    scores = behind(last, *PACKING, "Resize")
     if choice := made_by(scores, "ArgMax", "Softmax", "LogSoftmax"):
         # It must choose among a map's channels, and not among its pixels, as for a heat map.
         options = static_shape(choice.inputs[0])
@@ -92,22 +85,22 @@ def _kind_of(output: ir.Value, graph: ir.Graph) -> TaskKind | None:
 def _vector_kind(last: ir.Value, length: int) -> TaskKind | None:
     if made_by(last, "Softmax", "LogSoftmax", "Sigmoid"):
         return "classify"
-    if made_by(_behind(last, *PACKING, "Add"), *MATRIX_PRODUCTS, "Conv"):
+    if made_by(behind(last, *PACKING, "Add"), *MATRIX_PRODUCTS, "Conv"):
         return "classify"
     if made_by(last, *_POOLS):  # Features, unless as in SqueezeNet the classifier comes before the pool.
         return "classify" if length in IMAGENET_CLASSES else "embed"
     divisor = node.inputs[1] if (node := made_by(last, "Div")) else None
-    is_normalized = divisor and made_by(_behind(divisor, "Expand", "Clip", "Max", "Add"), "ReduceL2", "Sqrt", "Pow")
+    is_normalized = divisor and made_by(behind(divisor, "Expand", "Clip", "Max", "Add"), "ReduceL2", "Sqrt", "Pow")
     return "embed" if is_normalized or made_by(last, "LpNormalization") else None
 
 
 def _scores_of(output: ir.Value) -> Literal["probabilities", "logits"]:
-    return "probabilities" if made_by(_behind(output, *PACKING, "Resize"), *UNIT_RANGE) else "logits"
+    return "probabilities" if made_by(behind(output, *PACKING, "Resize"), *UNIT_RANGE) else "logits"
 
 
 def _labels_count(output: ir.Value) -> int | None:
     """How many classes there are, if the graph ends by choosing one."""
-    last = _behind(output, *PACKING, "Resize")
+    last = behind(output, *PACKING, "Resize")
     if node := made_by(last, "ArgMax"):
         return dims(node.inputs[0])[axis_of(node)] if static_shape(node.inputs[0]) else None
     return 2 if made_by(last, "Greater") else None

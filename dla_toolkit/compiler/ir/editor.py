@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from dla_toolkit.compiler.ir.ops import RESHAPES, SHUFFLES
-from dla_toolkit.compiler.ir.query import OPSET, dims, name_of, operand, origins, set_origins, static_shape
+from dla_toolkit.compiler.ir.axes import keeps_flat_order
+from dla_toolkit.compiler.ir.ops import SHUFFLES
+from dla_toolkit.compiler.ir.query import OPSET, name_of, operand, origins, set_origins, static_shape
 from dla_toolkit.compiler.ir.shape_inference import infer_outputs
 from dla_toolkit.types import Array
 
@@ -223,19 +224,3 @@ def _as_attributes(given: Mapping[str, Any]) -> dict[str, Any]:
         else value
         for name, value in given.items()
     }
-
-
-def keeps_flat_order(node: ir.Node) -> bool:
-    """True of every kind of Reshape, and of a Transpose that moves only dimensions of 1."""
-    if node.op_type != "Transpose":
-        return node.op_type in RESHAPES
-    shape = static_shape(node.inputs[0])
-    if shape is None:
-        return False
-    moved = [axis for axis in permutation(node) if shape[axis] != 1]
-    return moved == sorted(moved)
-
-
-def permutation(transpose: ir.Node) -> tuple[int, ...]:
-    stated = transpose.attributes.get_ints("perm")
-    return tuple(stated or reversed(range(len(dims(transpose.inputs[0])))))

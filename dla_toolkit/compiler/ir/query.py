@@ -34,6 +34,11 @@ def constant(value: ir.Value | None) -> Array | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
+def max_abs(numbers: Array) -> float:
+    """The largest magnitude among the numbers, found without a copy of them."""
+    return float(max(numbers.max(initial=0), -numbers.min(initial=0)))
+
+
 def static_shape(value: ir.Value | None) -> Shape | None:
     """The value's shape, or None if the value is absent or any dimension is unknown."""
     if value is None:
@@ -114,6 +119,13 @@ def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The value's producer, if it is one of these operators."""
     node = None if value is None else value.producer()
     return node if node is not None and node.op_type in op_types and not node.domain else None
+
+
+def behind(value: ir.Value, *op_types: str) -> ir.Value:
+    """The value before any run of these operators, for as long as each has one computed input."""
+    while (node := made_by(value, *op_types)) and len(computed := activations(node)) == 1:
+        value = computed[0]
+    return value
 
 
 def sole_consumer(value: ir.Value, *op_types: str) -> ir.Node | None:

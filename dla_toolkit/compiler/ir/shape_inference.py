@@ -1,7 +1,6 @@
 """Infers the types and shapes of one node's outputs."""
 
 import copy
-from collections.abc import Hashable
 
 import onnx
 import onnx_ir as ir
@@ -15,7 +14,7 @@ _MOST_REMEMBERED = 4096
 _PLAIN_ATTRIBUTES = frozenset(ir.AttributeType[kind] for kind in ("INT", "INTS", "FLOAT", "FLOATS", "STRING"))
 
 _Inferred = tuple[ir.TypeProtocol | None, ir.Shape | None]
-_inferred: dict[Hashable, list[_Inferred | None]] = {}
+_inferred: dict[tuple[object, ...] | None, list[_Inferred | None]] = {}
 
 
 def infer_outputs(node: ir.Node, opset: int) -> None:
@@ -48,7 +47,7 @@ def _shape_data(node: ir.Node) -> dict[ir.Value, ir.TensorProtocol]:
     return {v: v.const_value for v in reads(node) if v.const_value is not None and v.const_value.size <= most}
 
 
-def _inference_key(node: ir.Node, opset: int) -> Hashable:
+def _inference_key(node: ir.Node, opset: int) -> tuple[object, ...] | None:
     """All that inference depends on. None for a node with symbolic shapes, sequences, subgraphs or tensors."""
     stated, data = attributes(node), _shape_data(node)
     if any(entry.type not in _PLAIN_ATTRIBUTES for entry in node.attributes.values()):
@@ -56,7 +55,7 @@ def _inference_key(node: ir.Node, opset: int) -> Hashable:
     inputs = [v and (type(v.type), v.dtype, static_shape(v), v in data and data[v].tobytes()) for v in node.inputs]
     if any(each and (each[0] is not ir.TensorType or each[2] is None) for each in inputs):
         return None
-    return node.op_type, opset, *inputs, *stated.items(), *(bool(value.name) for value in node.outputs)
+    return node.op_type, opset, tuple(inputs), tuple(stated.items()), tuple(bool(v.name) for v in node.outputs)
 
 
 def _ask_onnx(node: ir.Node, opset: int) -> list[_Inferred | None]:

@@ -15,7 +15,7 @@ from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.query import large_weights, name_of
 from dla_toolkit.compiler.partition.partitioner import CandidateSubgraph, Partitioning
 from dla_toolkit.compiler.partition.subgraphs import cut
-from dla_toolkit.compiler.plan import DlaGraph, HostGraph, Plan
+from dla_toolkit.compiler.plan import DlaGraph, HostGraph, Plan, plain_binding
 from dla_toolkit.compiler.rewrites.host import rewrite_for_host
 from dla_toolkit.compiler.rules import Target
 from dla_toolkit.loadable.manifest import NCHW_AXES, Binding
@@ -81,7 +81,7 @@ def _match_boundaries(plan: Plan, hosts: list[HostGraph]) -> None:
             _convert_output(maker, name, name_of(value), functools.partial(_to_nchw, binding), keep=bool(readers))
         renamed = {name: name_of(value)}
         _follow(plan, *((renamed, {}) if binding.axes == NCHW_AXES else ({}, renamed)))
-        return Binding(name=name_of(value), shape=binding.nchw, dtype="float32", nchw=binding.nchw)
+        return plain_binding(name_of(value), binding.nchw)
 
     for graph in plan.dla_graphs:
         match_here = functools.partial(match, Editor(graph.model))

@@ -8,7 +8,8 @@ from typing import NamedTuple, cast
 
 import onnx_ir as ir
 
-from dla_toolkit.compiler.ir.editor import Editor, keeps_flat_order, permutation
+from dla_toolkit.compiler.ir.axes import keeps_flat_order, permutation
+from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.ops import PACKING
 from dla_toolkit.compiler.ir.query import dims, name_of, operand, sole_consumer
 from dla_toolkit.loadable.layout import Nchw

@@ -14,15 +14,15 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir import ops, query
-from dla_toolkit.compiler.ir.intervals import UNBOUNDED, Interval, interval_of, intervals, result_interval
+from dla_toolkit.compiler.ir.intervals import Interval, interval_of, intervals
 from dla_toolkit.compiler.ir.query import activations, constant, made_by, operand
 from dla_toolkit.compiler.options import ModelOptions
+from dla_toolkit.compiler.partition.integer_inputs import wide_integers
 from dla_toolkit.compiler.rewrites.dla.activations import Spelling
 from dla_toolkit.compiler.rules import Finding, limits
 from dla_toolkit.types import Array
 
 _LARGEST = limits.FP16_RANGE.high
-_LARGEST_EXACT = 2048
 # An INT8 step depends on the data, and is often over 0.1.
 _LEAST_GUARD = {"fp16": limits.FP16_SMALLEST_NORMAL, "int8": 1.0}
 
@@ -34,8 +34,7 @@ _KEEPS_DEGREE = {
     *("Concat", "Pad", "Mean", "Neg", "Where", "BatchNormalization"),
 }
 _CHANGES_DEGREE = ("Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Log")
-_CANCELS = ("Add", "Sum", "Sub", "BatchNormalization")
-_SPELLING_DEPTH = 3
+_EXPRESSION_DEPTH = 3
 
 
 class HostLayers(NamedTuple):
@@ -52,7 +51,7 @@ def beyond_fp16(graph: ir.Graph, options: ModelOptions, spellings: Sequence[Spel
     """
     found = HostLayers(set(), [])
     chains = _Chains(graph, _LEAST_GUARD[options.precision], spellings)
-    integers = _wide_integers(graph, has_data=options.calibration_data is not None)
+    integers = wide_integers(graph, has_data=options.calibration_data is not None)
     for nodes, findings in (*chains, integers, *_large_constants(graph)):
         found.nodes.update(nodes)
         found.findings.extend(findings)
@@ -160,7 +159,7 @@ class _Chains:
                 least = float(np.abs(numbers).min())
                 if 0 < least < self._least_guard:
                     return least
-                if 0 < abs(1 - least) < 1 / _LARGEST_EXACT:
+                if 0 < abs(1 - least) < 1 / limits.FP16_LARGEST_EXACT:
                     return abs(1 - least)
         return None
 
@@ -223,9 +222,7 @@ def _leading_to_poles(nodes: Sequence[ir.Node]) -> dict[ir.Value, set[ir.Node]]:
 
 def _root(value: ir.Value) -> ir.Value:
     """The tensor of which this one is a reshaped copy."""
-    while node := made_by(value, *ops.PACKING):
-        value = operand(node)
-    return value
+    return query.behind(value, *ops.PACKING)
 
 
 def _is_gate(value: ir.Value) -> bool:
@@ -234,18 +231,18 @@ def _is_gate(value: ir.Value) -> bool:
 
 def _is_square(node: ir.Node) -> bool:
     if node.op_type == "Mul" and len(factors := activations(node)) == 2:
-        return _spelling(factors[0]) == _spelling(factors[1])
+        return _expression(factors[0]) == _expression(factors[1])
     return node.op_type == "ReduceSumSquare" or _exponent(node) == 2
 
 
-def _spelling(value: ir.Value | None, depth: int = _SPELLING_DEPTH) -> Hashable:
+def _expression(value: ir.Value | None, depth: int = _EXPRESSION_DEPTH) -> Hashable:
     """Equal for tensors of equal magnitude. Exporters often compute x - mean once for each factor."""
     if value is None or query.is_constant(value):
         return None
     node = made_by(value, *ops.PACKING, "Abs", "Neg", "Mul", "Div", "Sub", *ops.AVERAGES) if depth else None
     if node is None:
         return value
-    sources = tuple(_spelling(source, depth - 1) for source in activations(node))
+    sources = tuple(_expression(source, depth - 1) for source in activations(node))
     return sources[0] if len(sources) == 1 and node.op_type not in ops.AVERAGES else (node.op_type, sources)
 
 
@@ -294,70 +291,6 @@ def _large_constants(graph: ir.Graph) -> Iterator[HostLayers]:
             numbers = list(map(constant, node.inputs))
         elif node.op_type == "BatchNormalization" and all(map(query.is_constant, node.inputs[1:])):
             numbers = [query.scale_and_shift(node)[1]]
-        peak = max((float(np.abs(array).max(initial=0)) for array in numbers if array is not None), default=0.0)
+        peak = max((query.max_abs(array) for array in numbers if array is not None), default=0.0)
         if peak > _LARGEST:
             yield HostLayers({node}, [limits.FP16_RANGE.finding(node, f"a constant of magnitude {peak:.3g}")])
-
-
-def _wide_integers(graph: ir.Graph, *, has_data: bool) -> HostLayers:
-    """The layers after an input of 16 bits or more, up to the last that needs more than FP16 keeps of its numbers.
-
-    That is a layer that may read more than 65504, or one that subtracts or compares before any convolution.
-    """
-    ranges = {value: span for value in graph.inputs if (span := _integer_range(value)).peak > _LARGEST_EXACT}
-    # A 16-bit sensor fills its range, so its size is followed through convolutions. No one fills 32 bits, and
-    # there the data, if given, tells more than the type.
-    is_16_bits = all(span.peak < 1 << 16 for span in ranges.values())
-    follows_products = is_16_bits and not has_data
-    estimated: set[ir.Value] = set()
-    followed: list[ir.Node] = []
-    causes: dict[ir.Node, str] = {}
-    for node in graph if ranges else ():
-        if not (known := [value for value in activations(node) if value in ranges]):
-            continue
-        result, reals = node.outputs[0], list(filter(query.is_real, known))
-        followed.append(node)
-        peak = max((ranges[value].peak for value in reals), default=0.0)
-        if peak > _LARGEST and (is_16_bits or not has_data):
-            causes[node] = f"its input may reach {peak:.6g}"
-        elif reals and (node.op_type in _CANCELS or query.is_discontinuous(node)):
-            causes[node] = "it subtracts or compares whole numbers past 2048"
-        if node.op_type in ops.PRODUCTS or not estimated.isdisjoint(known):
-            span = _likely_range(node, peak) if follows_products else UNBOUNDED
-            estimated.update(node.outputs)
-            span = span if span.peak > _LARGEST else UNBOUNDED
-        elif node.op_type == "Cast":
-            span = ranges[known[0]] if result.dtype != ir.DataType.BOOL else UNBOUNDED
-        elif reals or _integer_range(result).peak > _LARGEST_EXACT:
-            span = result_interval(node, lambda value: ranges.get(value, UNBOUNDED))
-            span = span if reals or span.peak < math.inf else _integer_range(result)
-        else:
-            continue  # The integers were indices, or were compared as integers.
-        if 0 < span.peak < math.inf:
-            ranges.update(dict.fromkeys(node.outputs, span))
-    nodes = set(causes)
-    for node in reversed(followed):
-        if not nodes.isdisjoint(node.successors()):
-            nodes.add(node)
-    return HostLayers(nodes, [limits.FP16_INTEGERS.finding(node, found) for node, found in causes.items()])
-
-
-def _integer_range(value: ir.Value) -> Interval:
-    """Just 0 for a type that is no integer."""
-    if value.dtype is None or not value.dtype.is_integer():
-        return Interval(0.0, 0.0)
-    return Interval(float(value.dtype.min), float(value.dtype.max))
-
-
-def _likely_range(node: ir.Node, peak: float) -> Interval:
-    """An estimate, for random signs: bounds on a stack of convolutions are too loose to act on."""
-    if node.op_type not in ops.TRAINED:
-        return result_interval(node, lambda value: Interval(-peak, peak))
-    if not query.has_constant_parameters(node):
-        return UNBOUNDED
-    if node.op_type == "BatchNormalization":
-        gain = float(np.abs(query.scale_and_shift(node)[0]).max())
-    else:
-        terms = query.macs(node) / math.prod(query.static_shape(node.outputs[0]) or (1,))
-        gain = math.sqrt(terms * np.mean(np.square(np.asarray(constant(node.inputs[1])), dtype=np.float64)))
-    return Interval(-gain * peak, gain * peak)

@@ -10,19 +10,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text
 from dla_toolkit.compiler.frontend import Loaded
-from dla_toolkit.compiler.ir.intervals import result_interval
-from dla_toolkit.compiler.ir.ops import PACKING, TRAINED, UNIT_RANGE
+from dla_toolkit.compiler.ir.ops import PACKING
 from dla_toolkit.compiler.ir.query import (
-    activations,
     bodies,
-    constant,
-    is_for_dla,
     name_of,
     origins,
     static_shape,
@@ -31,7 +26,8 @@ from dla_toolkit.compiler.ir.query import (
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.partition.bindings import Boundary
 from dla_toolkit.compiler.partition.fp16_range import HostLayers, beyond_fp16
-from dla_toolkit.compiler.partition.subgraphs import Nodes, Partition, assign, components_of, cut, tail, with_last
+from dla_toolkit.compiler.partition.int8_ranges import decoding_around, norms_and_sources, unlike_concats
+from dla_toolkit.compiler.partition.subgraphs import Nodes, Partition, assign, components_of, cut, with_last
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.precision_policy import matches
 from dla_toolkit.compiler.rewrites.dla import Rewritten, rewrite_for_dla
@@ -43,9 +39,6 @@ from dla_toolkit.compiler.rules.whole import judge_whole
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.calibration_cache import read_cache
 
-_FEATURE = 8.0
-"""A guess at how large a feature map or a logit gets. Only ratios matter."""
-_UNLIKE_RATIO = 8.0
 _ROUNDS_BETWEEN_SURVEYS = 3
 _ABOUT_RANGES = (limits.FP16_RANGE.code, limits.INT8_RANGES.code)
 
@@ -236,13 +229,13 @@ class Partitioner:
     def _guard_ranges(self, nodes: Nodes, graph: ir.Graph) -> tuple[Target, list[Finding]]:
         """In INT8, a last Concat of unlike ranges stays in FP16, unless the user wants INT8 outputs. So does a norm."""
         is_int8, asked = self._target.precision == "int8", self._options.io_format("output")
-        concats, refusals = _unlike_concats(nodes) if is_int8 else {}, []
-        pinned = _norms_and_sources(nodes)
+        concats, refusals = unlike_concats(nodes) if is_int8 else {}, []
+        pinned = norms_and_sources(nodes)
         if asked and asked.precision == "int8":
             found = {node: f"one input may be {ratio:.0f} times as large as another" for node, ratio in concats.items()}
             refusals = [limits.INT8_RANGES.finding(node, text) for node, text in found.items()]
         elif concats:
-            pinned |= _decoding_around(list(concats), nodes)
+            pinned |= decoding_around(list(concats), nodes)
         names = {origins(node)[0] for node in pinned} if is_int8 else set()
         layers = frozenset(name_of(node) for node in graph if origins(node)[0] in names)
         return Target(self._target.jetpack, dataclasses.replace(self._target.policy, fp16_layers=layers)), refusals
@@ -251,15 +244,6 @@ class Partitioner:
         reason = rewritten.declined.get(finding.node) if rewritten else None
         action = f"We do not rewrite it: {reason.rstrip('.')}." if reason else ""
         return dataclasses.replace(finding, op=self._loaded.operators.get(finding.node, finding.op), action=action)
-
-
-def _norms_and_sources(nodes: Nodes) -> set[ir.Node]:
-    """The norms for the DLA, and the layers that feed them: a norm magnifies the rounding of a quiet pixel or group."""
-    found = set(filter(is_for_dla, nodes))
-    for node in reversed(nodes):
-        if node in found and (is_for_dla(node) or node.op_type in PACKING):
-            found.update(node.predecessors())
-    return found
 
 
 def _has_fixed_form(node: ir.Node) -> bool:
@@ -273,48 +257,3 @@ def dla_mac_fraction(partitioning: Partitioning, graph: ir.Graph) -> float:
     """The DLA's share of the original's multiply-accumulates. For a model that has none, of its layers."""
     on_dla = [node for subgraph in partitioning.subgraphs for node in subgraph.nodes]
     return total_macs(on_dla) / total if (total := total_macs(graph)) else len(on_dla) / max(len(graph), 1)
-
-
-def _unlike_concats(nodes: Sequence[ir.Node]) -> dict[ir.Node, float]:
-    """The last Concats whose inputs cannot share an INT8 scale, such as boxes and scores, found without any data.
-
-    Each comes with the ratio of its largest input to its smallest.
-    """
-    peaks: dict[ir.Value, float] = {}
-    for node in nodes:
-        found = [peaks.get(value, _FEATURE) for value in activations(node)] or [_FEATURE]
-        peaks.update(dict.fromkeys(node.outputs, min(max(_likely_peak(node, found), 1e-30), 1e30)))
-    concats = (node for node in tail(nodes) if node.op_type == "Concat")
-    spans = {node: [peaks.get(value, _FEATURE) for value in activations(node)] for node in concats}
-    return {node: max(found) / min(found) for node, found in spans.items() if max(found) >= _UNLIKE_RATIO * min(found)}
-
-
-def _decoding_around(concats: Sequence[ir.Node], nodes: Sequence[ir.Node]) -> set[ir.Node]:
-    """Those nodes, what leads to them from the last convolutions, and what follows them."""
-    ends = tail(nodes)
-    found = set(concats)
-    for node in ends:
-        if any(source in found for source in node.predecessors()):
-            found.add(node)
-    for node in reversed(ends):
-        if any(reader in found for reader in node.successors()):
-            found.add(node)
-    return found
-
-
-def _likely_peak(node: ir.Node, found: list[float]) -> float:
-    """A likely magnitude, not a bound: after a convolution, a bound is too loose to compare."""
-    if node.op_type in TRAINED:
-        return _FEATURE
-    if node.op_type == "Clip" and (ceiling := result_interval(node).high) > 0:
-        return min(found[0], ceiling)
-    if node.op_type in (*UNIT_RANGE, "Tanh"):
-        return result_interval(node).peak
-    if node.op_type not in ("Add", "Sub", "Mul", "Div", "Pow"):
-        return max(found)
-    known = [float(np.abs(numbers).max()) for numbers in map(constant, node.inputs) if numbers is not None]
-    if node.op_type == "Mul":
-        return float(np.prod(found + known))
-    if node.op_type == "Div" and known:
-        return found[0] / (known[0] or 1)
-    return found[0] ** 2 if node.op_type == "Pow" else max(found + known)

@@ -20,7 +20,7 @@ from dla_toolkit.compiler.ir import query
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.query import name_of
 from dla_toolkit.compiler.ir.serialization import serialize
-from dla_toolkit.compiler.plan import DlaGraph
+from dla_toolkit.compiler.plan import DlaGraph, plain_binding
 from dla_toolkit.compiler.retry.forms import Variant
 from dla_toolkit.compiler.retry.open_part import OpenPart
 from dla_toolkit.compiler.rules.parser import LOWERINGS
@@ -57,8 +57,8 @@ def anonymous(piece: DlaGraph) -> DlaGraph:
     graph.outputs.extend(values[value] for value in source.graph.outputs)
 
     def bind(old: Binding, value: ir.Value) -> Binding:
-        kept = {"format": old.format, "precision": old.precision, "scale": old.scale and _SCALE}
-        return Binding(name=name_of(value), shape=old.nchw, dtype="float32", nchw=old.nchw, **kept)  # type: ignore[arg-type]
+        scale = old.scale and _SCALE
+        return plain_binding(name_of(value), old.nchw, format=old.format, precision=old.precision, scale=scale)
 
     part = DlaGraph(model, tuple(map(bind, piece.inputs, graph.inputs)), tuple(map(bind, piece.outputs, graph.outputs)))
     scales = {name_of(new): _SCALE for old, new in values.items() if name_of(old) in source.scales}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text, plural
 from dla_toolkit.compiler import io_formats
-from dla_toolkit.compiler.backends.base import Backend, compile_part, require_fit
+from dla_toolkit.compiler.backends.base import Backend, compile_part, require_legal
 from dla_toolkit.compiler.backends.tensorrt import BuilderError
 from dla_toolkit.compiler.ir.query import origins
 from dla_toolkit.compiler.options import DEFAULT_POOL_BYTES, ModelOptions
@@ -18,7 +18,6 @@ from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.prepared import Prepared
 from dla_toolkit.compiler.retry import bug_report, checks
 from dla_toolkit.compiler.retry.forms import Choice, Form, SecondForms, Variant, adding, in_order
-from dla_toolkit.compiler.retry.host import on_host
 from dla_toolkit.compiler.retry.memory import Memory
 from dla_toolkit.compiler.retry.search import FIRST_FORM, MOST_PIECES, PartBuild, Search, is_alike
 from dla_toolkit.errors import MismatchError
@@ -49,7 +48,7 @@ class RetryingBuild:
 
     def run(self) -> Built:
         """Raises the BuilderError of a part that builds in no form, with the `nodes` at fault if they were found."""
-        require_fit(self._plan, self._options, self._toolchain)
+        require_legal(self._plan, self._options, self._toolchain)
         remembered = self._memory.recall()
         found = self._search(remembered)
         try:
@@ -174,7 +173,7 @@ class RetryingBuild:
     def _advise_host(self, error: BuilderError) -> None:
         prepared = self._prepared
         if prepared.folder and prepared.model_name:
-            options = on_host(dataclasses.replace(prepared.options, jetpack=self._plan.jetpack), error.nodes)
+            options = dataclasses.replace(prepared.options, jetpack=self._plan.jetpack).with_on_host(error.nodes)
             arguments = [prepared.model_name, "-o", prepared.folder.resolve().name, *options.as_arguments()]
             error.add(
                 "A prepared folder lacks the model that it would take to partition again. To run that on the host, "

@@ -1,7 +1,6 @@
 """Second forms: other ways to put a finished DLA part to TensorRT, on the same device and in the same precision."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import onnx_ir as ir
 from msgspec.structs import replace
 
 from dla_toolkit.compiler.ir import query
+from dla_toolkit.compiler.ir.axes import end_to_end
 from dla_toolkit.compiler.ir.ops import DLA_POOLS
 from dla_toolkit.compiler.ir.query import dims, name_of
 from dla_toolkit.compiler.numerics.int8_model import neighbours
@@ -105,9 +105,8 @@ def _cuts(node: ir.Node) -> dict[int, range]:
 
 def _shared_piece(readers: list[ir.Node], axis: int, kept: range) -> ir.Value | None:
     for split in (node for node in readers if node.meta.get(_SPLITS_AXIS) == axis):
-        ends = itertools.accumulate(dims(value)[axis] for value in split.outputs)
-        for value, end in zip(split.outputs, ends, strict=True):
-            if range(end - dims(value)[axis], end) == kept and not value.uses() and not value.is_graph_output():
+        for value, bounds in zip(split.outputs, end_to_end(split.outputs, axis), strict=True):
+            if range(*bounds) == kept and not value.uses() and not value.is_graph_output():
                 return value
     return None
 

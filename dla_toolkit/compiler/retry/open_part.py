@@ -8,13 +8,13 @@ import onnx_ir as ir
 from msgspec.structs import replace
 
 from dla_toolkit.compiler.ir import query
-from dla_toolkit.compiler.ir.ops import CONVOLUTIONS, QDQ
+from dla_toolkit.compiler.ir.ops import CONVOLUTIONS
 from dla_toolkit.compiler.ir.query import name_of
 from dla_toolkit.compiler.numerics.int8_model import neighbours, stored_as_int8, tensors, with_unstored_scales
 from dla_toolkit.compiler.numerics.qdq_insert import Weights, insert_qdq, nearest_weights, output_axis
 from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
 from dla_toolkit.compiler.partition.subgraphs import cut
-from dla_toolkit.compiler.plan import DlaGraph
+from dla_toolkit.compiler.plan import DlaGraph, plain_binding
 from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 from dla_toolkit.loadable.layout import BLOCKED_FORMAT, Precision
 from dla_toolkit.loadable.manifest import Binding
@@ -36,7 +36,7 @@ class OpenPart:
         for node in model.graph:
             if node.op_type in CONVOLUTIONS and (source := query.made_by(node.inputs[1], "DequantizeLinear")):
                 weights[name_of(node)] = Weights(*(np.asarray(query.constant(v)) for v in source.inputs[:2]))
-        precision: Precision = "int8" if any(node.op_type in QDQ for node in model.graph) else "fp16"
+        precision: Precision = "int8" if part.is_quantized else "fp16"
         scales = strip_qdq(model)
         return cls(dataclasses.replace(part, model=model), precision, set(part.fp16_layers), scales, weights)
 
@@ -77,7 +77,7 @@ class OpenPart:
 
         def bind(value: ir.Value) -> Binding:
             name, shape = name_of(value), query.dims(value)
-            plain = Binding(name=name, shape=shape, dtype="float32", nchw=(shape[0], shape[1], shape[2], shape[3]))
+            plain = plain_binding(name, shape)
             if name in everywhere and any(self.policy.of(layer) == "int8" for layer in neighbours(value)):
                 plain = replace(plain, precision="int8", format=BLOCKED_FORMAT["int8"], scale=everywhere[name])
             return own.get(name, plain)

@@ -1,6 +1,7 @@
 """Reads and builds the few layers that rewrites are made of."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -88,6 +89,11 @@ def parameter(node: ir.Node, index: int) -> Array:
     return numbers
 
 
+def by_channel(node: ir.Node) -> list[Array]:
+    """The parameters of which a pointwise layer has one for each channel: only a BatchNormalization has any."""
+    return [parameter(node, index) for index in range(1, 5)] if node.op_type == "BatchNormalization" else []
+
+
 def bias_of(conv: ir.Node) -> Array:
     bias = constant(optional_input(conv, 2))
     return np.zeros(dims(conv.outputs[0])[1], np.float32) if bias is None else bias
@@ -100,10 +106,13 @@ def largest_factor(number: int, limit: Limit) -> int:
 
 def next_product(number: int, limit: Limit) -> int:
     """The least number from this one up that is a product of factors within the limit."""
-    rest = number
-    while (factor := largest_factor(rest, limit)) > 1:
-        rest //= factor
-    return number if rest == 1 else next_product(number + 1, limit)
+
+    def is_product(rest: int) -> bool:
+        while (factor := largest_factor(rest, limit)) > 1:
+            rest //= factor
+        return rest == 1
+
+    return next(filter(is_product, itertools.count(number)))
 
 
 def _reach(kept: range, length: int) -> tuple[int, int]:

@@ -9,7 +9,16 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.editor import Editor, Operand
 from dla_toolkit.compiler.ir.ops import SHUFFLES
-from dla_toolkit.compiler.ir.query import attributes, macs, name_of, origins, set_origins, static_shape, total_macs
+from dla_toolkit.compiler.ir.query import (
+    attributes,
+    macs,
+    made_by,
+    name_of,
+    origins,
+    set_origins,
+    static_shape,
+    total_macs,
+)
 from dla_toolkit.compiler.rewrites.builders import Builder
 from dla_toolkit.compiler.rules import Target, verdict
 from dla_toolkit.loadable.layout import Precision
@@ -96,7 +105,6 @@ class Rewriter(Builder):
     def __init__(self, model: ir.Model, target: Target | None = None) -> None:
         super().__init__(model)
         self.target = target or Target()
-        self.fired: set[Rewrite] = set()
         self.approximations: list[Approximation] = []
         self._applied: dict[str, dict[str, None]] = {}
         self._declined: dict[str, str] = {}
@@ -160,7 +168,6 @@ class Rewriter(Builder):
         return replacement is not None
 
     def _record(self, entry: Rewrite, removed: list[ir.Node]) -> None:
-        self.fired.add(entry)
         # The reshapes that we put round a layer come and go, and are no news about that layer.
         users = [node for node in removed if node.op_type not in SHUFFLES or name_of(node) in origins(node)]
         names = [name for node in users for name in origins(node)]
@@ -193,6 +200,12 @@ def is_plain(node: ir.Node) -> bool:
         return False
     shapes = [static_shape(value) for value in (*results, *node.inputs) if value is not None]
     return None not in shapes and 0 not in (shapes[0] or ())
+
+
+def plain_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The value's producer, if it is one of these operators and `is_plain`."""
+    node = made_by(value, *op_types)
+    return node if node is not None and is_plain(node) else None
 
 
 def _nodes_before_work(graph: ir.Graph) -> set[str]:

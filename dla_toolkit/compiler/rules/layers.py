@@ -1,6 +1,5 @@
 """Judges one node, with its neighbours, against the limits."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,12 +9,12 @@ import onnx_ir as ir
 from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit._util.text import shape_text
 from dla_toolkit.compiler.ir import ops, query
-from dla_toolkit.compiler.ir.editor import permutation
+from dla_toolkit.compiler.ir.axes import end_to_end, permutation
 from dla_toolkit.compiler.rules import limits
 from dla_toolkit.compiler.rules.parser import lowering_of
-from dla_toolkit.compiler.rules.rule import Breach, Finding, Verdict, worst
+from dla_toolkit.compiler.rules.rule import Finding, Verdict, Violation, worst
 from dla_toolkit.compiler.rules.target import Target, Version
-from dla_toolkit.loadable.layout import ELEMENT_BYTES, Precision
+from dla_toolkit.loadable.layout import ELEMENT_BYTES, HWC4_CHANNELS, Precision
 
 RUNTIME_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 """ONNX Runtime has these operators. Any other is custom."""
@@ -35,28 +34,28 @@ def verdict(node: ir.Node, target: Target) -> Verdict:
 def judge(node: ir.Node, target: Target) -> list[Finding]:
     """Every rule that the node breaks. Where one says no, the uncertain ones are beside the point."""
     precision = target.policy.of(node)
-    breaches = _breaches(node, precision, target.tensorrt)
-    broken = [breach for breach in breaches if breach.rule.holds_for(target, precision)]
+    violations = _violations(node, precision, target.tensorrt)
+    broken = [violation for violation in violations if violation.rule.holds_for(target, precision)]
     answer = worst(rule.verdict for rule, _ in broken)
     return [rule.finding(node, found) for rule, found in dict.fromkeys(broken) if rule.verdict == answer]
 
 
-def _breaches(node: ir.Node, precision: Precision, tensorrt: Version) -> Iterator[Breach]:
+def _violations(node: ir.Node, precision: Precision, tensorrt: Version) -> Iterator[Violation]:
     if node.domain not in RUNTIME_DOMAINS:
-        yield Breach(limits.CUSTOM_OPERATOR, f"custom operator {node.domain}::{node.op_type}")
+        yield Violation(limits.CUSTOM_OPERATOR, f"custom operator {node.domain}::{node.op_type}")
     elif node.domain:
-        yield Breach(limits.OPERATOR, f"{node.domain}::{node.op_type}")
+        yield Violation(limits.OPERATOR, f"{node.domain}::{node.op_type}")
     elif node.op_type in ops.CONTROL_FLOW:
-        yield Breach(limits.CONTROL_FLOW, f"control flow ({node.op_type})")
+        yield Violation(limits.CONTROL_FLOW, f"control flow ({node.op_type})")
     elif node.op_type in ops.QDQ:
-        yield Breach(limits.QDQ, node.op_type)
+        yield Violation(limits.QDQ, node.op_type)
     elif node.op_type == "Identity":
-        yield Breach(limits.PASS_THROUGH, f"output {node.outputs[0].name!r} is a constant or a copy")
+        yield Violation(limits.PASS_THROUGH, f"output {node.outputs[0].name!r} is a constant or a copy")
     elif node.op_type in ops.MATRIX_PRODUCTS:
         dense = query.is_constant(node.inputs[1])
-        yield Breach(limits.DENSE, node.op_type) if dense else Breach(limits.MATMUL, "the right side is computed")
+        yield Violation(limits.DENSE, node.op_type) if dense else Violation(limits.MATMUL, "the right side is computed")
     elif node.version or (node.op_type not in _CHECKS and not _is_cast_of_comparison(node)):
-        yield Breach(limits.OPERATOR, node.op_type + (f" of opset {node.version}" if node.version else ""))
+        yield Violation(limits.OPERATOR, node.op_type + (f" of opset {node.version}" if node.version else ""))
     elif malformed := next(_form(node), None):
         yield malformed
         yield from _sizes(node) if malformed.rule is limits.RANK else ()
@@ -64,9 +63,9 @@ def _breaches(node: ir.Node, precision: Precision, tensorrt: Version) -> Iterato
         yield from _sizes(node)
         yield from _fp16_range(node)
         if (lowering := lowering_of(node, tensorrt)) and lowering.rule:
-            yield Breach(lowering.rule, lowering.condition or node.op_type)
+            yield Violation(lowering.rule, lowering.condition or node.op_type)
         if node.op_type in _LATE:
-            yield from (Breach(rule, node.op_type) for rule in (limits.LATE_OPERATOR, limits.UNPROVEN_OPERATOR))
+            yield from (Violation(rule, node.op_type) for rule in (limits.LATE_OPERATOR, limits.UNPROVEN_OPERATOR))
         yield from _CHECKS.get(node.op_type, _unlimited)(node, precision)
 
 
@@ -80,98 +79,94 @@ def _tensors(node: ir.Node) -> list[ir.Value]:
     return [*read, node.outputs[0], *(value for value in node.outputs[1:] if value.uses() or value.is_graph_output())]
 
 
-def _form(node: ir.Node) -> Iterator[Breach]:
+def _form(node: ir.Node) -> Iterator[Violation]:
     """What the other checks take for granted."""
     tensors = _tensors(node)
     if any(query.static_shape(value) is None for value in tensors):
-        yield Breach(limits.STATIC_SHAPE, "its shape is not known before it runs")
+        yield Violation(limits.STATIC_SHAPE, "its shape is not known before it runs")
     for value in tensors:
         if value.dtype != ir.DataType.FLOAT and not query.made_by(value, *ops.COMPARISONS):
-            yield Breach(limits.DATA_TYPE, f"a tensor of type {str(value.dtype).lower()}")
+            yield Violation(limits.DATA_TYPE, f"a tensor of type {str(value.dtype).lower()}")
     if node.op_type not in (*ops.COMPARISONS, "Cast") and any(
         query.made_by(value, *ops.COMPARISONS) for value in tensors
     ):
-        yield Breach(limits.DATA_TYPE, "a tensor of type bool")
+        yield Violation(limits.DATA_TYPE, "a tensor of type bool")
     for value in tensors:
         if len(query.dims(value)) != 4:
-            yield Breach(limits.RANK, f"a tensor of shape {shape_text(query.dims(value))}")
+            yield Violation(limits.RANK, f"a tensor of shape {shape_text(query.dims(value))}")
     if node.op_type not in _MANY_OPERANDS and query.activations(node) != [node.inputs[0]]:
-        yield Breach(limits.CONSTANT_PARAMETERS, "a parameter is computed at run time")
+        yield Violation(limits.CONSTANT_PARAMETERS, "a parameter is computed at run time")
 
 
-def _sizes(node: ir.Node) -> Iterator[Breach]:
+def _sizes(node: ir.Node) -> Iterator[Violation]:
     for shape in dict.fromkeys(map(query.dims, _tensors(node))):
         yield from limits.DIMENSION.check("a dimension of", max(shape[-3:], default=1))
         yield from limits.BATCH.check("batch", math.prod(shape[:-3]))
         yield from limits.XAVIER_BATCH.check("batch", math.prod(shape[:-3]))
 
 
-def _fp16_range(node: ir.Node) -> Iterator[Breach]:
+def _fp16_range(node: ir.Node) -> Iterator[Violation]:
     for numbers in map(query.constant, node.inputs if node.op_type in _WITH_WEIGHTS else ()):
-        if (
-            numbers is not None
-            and numbers.size
-            and (peak := max(numbers.max(), -numbers.min())) > limits.FP16_RANGE.high
-        ):
-            yield Breach(limits.FP16_RANGE, f"a constant of magnitude {peak:.3g}")
+        if numbers is not None and (peak := query.max_abs(numbers)) > limits.FP16_RANGE.high:
+            yield Violation(limits.FP16_RANGE, f"a constant of magnitude {peak:.3g}")
 
 
-def _unlimited(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _unlimited(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     yield from ()
 
 
-def _clip(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _clip(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     low, high = query.clip_bounds(node)
     if low != 0 or high not in limits.CLIP_MAX:
-        yield Breach(limits.CLIP_MAX, f"bounds {low} and {high}")
+        yield Violation(limits.CLIP_MAX, f"bounds {low} and {high}")
 
 
-def _batch_norm(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _batch_norm(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     if query.attribute(node, "training_mode"):
-        yield Breach(limits.TRAINING_MODE, "training_mode=1")
+        yield Violation(limits.TRAINING_MODE, "training_mode=1")
 
 
-def _arithmetic(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _arithmetic(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     result = query.dims(node.outputs[0])
     shapes = [query.dims(value) for value in query.activations(node)]
     for shape in shapes:
         if shape != result:
             per_channel = result in shapes and shape[0] == result[0] and shape[2:] == (1, 1)
             found = f"{shape_text(shape)} is broadcast to {shape_text(result)}"
-            yield Breach(limits.CHANNEL_BROADCAST if per_channel else limits.BROADCAST, found)
+            yield Violation(limits.CHANNEL_BROADCAST if per_channel else limits.BROADCAST, found)
     if node.op_type == "Min":
-        yield Breach(limits.MIN, "Min")
+        yield Violation(limits.MIN, "Min")
     if node.op_type in ("Div", "Pow"):
-        yield Breach(limits.FP16_DIV_POW, node.op_type)
+        yield Violation(limits.FP16_DIV_POW, node.op_type)
 
 
-def _comparison(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _comparison(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     yield from _arithmetic(node, precision)
     if node.op_type == "Equal":
-        yield Breach(limits.FP16_EQUAL, "Equal in FP16")
+        yield Violation(limits.FP16_EQUAL, "Equal in FP16")
     result = node.outputs[0]
     casts = (reader.op_type == "Cast" and reader.outputs[0].dtype == ir.DataType.FLOAT for reader in result.consumers())
     if result.is_graph_output() or not all(casts):
-        yield Breach(limits.COMPARISON_CAST, "a result of type bool")
+        yield Violation(limits.COMPARISON_CAST, "a result of type bool")
 
 
-def _concat(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _concat(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     if query.axis_of(node) != 1:
-        yield Breach(limits.CONCAT_AXIS, f"axis {query.axis_of(node)} ({'NCHW'[query.axis_of(node)]} of NCHW)")
+        yield Violation(limits.CONCAT_AXIS, f"axis {query.axis_of(node)} ({'NCHW'[query.axis_of(node)]} of NCHW)")
     if len(node.inputs) < 2:
-        yield Breach(limits.CONCAT_INPUTS, "one input")
+        yield Violation(limits.CONCAT_INPUTS, "one input")
 
 
-def _slice(node: ir.Node, precision: Precision) -> Iterator[Breach]:
-    yield Breach(limits.XAVIER_LAYER, node.op_type)
+def _slice(node: ir.Node, precision: Precision) -> Iterator[Violation]:
+    yield Violation(limits.XAVIER_LAYER, node.op_type)
     before, after = query.dims(node.inputs[0])[0], query.dims(node.outputs[0])[0]
     if before != after:
-        yield Breach(limits.SLICE_BATCH, f"batch {before} becomes {after}")
+        yield Violation(limits.SLICE_BATCH, f"batch {before} becomes {after}")
     steps = query.constant(query.optional_input(node, 4))
     if steps is not None and np.any(steps != 1):
-        yield Breach(limits.SLICE_STEP, f"steps {steps.tolist()}")
+        yield Violation(limits.SLICE_STEP, f"steps {steps.tolist()}")
     if cuts := cuts_off_grid(node):
-        yield Breach(limits.SLICE_GRID, f"a cut at channel {cuts[0]}")
+        yield Violation(limits.SLICE_GRID, f"a cut at channel {cuts[0]}")
 
 
 def cuts_off_grid(node: ir.Node) -> list[int]:
@@ -180,59 +175,58 @@ def cuts_off_grid(node: ir.Node) -> list[int]:
         kept = query.slice_ranges(node)[1]
         cuts = [min(kept, default=0), max(kept, default=-1) + 1]
     else:
-        cuts = list(itertools.accumulate(query.dims(part)[1] for part in node.outputs))
-        cuts = cuts if query.axis_of(node) == 1 else []
+        cuts = [stop for _, stop in end_to_end(node.outputs)] if query.axis_of(node) == 1 else []
     return [cut for cut in cuts if cut % limits.CHANNEL_GRID and cut != query.dims(node.inputs[0])[1]]
 
 
-def _pad(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _pad(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     mode, fill = query.attribute(node, "mode"), query.constant(query.optional_input(node, 2))
     if mode == "constant" and (fill is None or not fill.any()):
-        yield Breach(limits.PAD_FILL, "Pad")
+        yield Violation(limits.PAD_FILL, "Pad")
     elif mode != "constant":
-        yield Breach(limits.PAD_MODE, f"mode {mode}")
+        yield Violation(limits.PAD_MODE, f"mode {mode}")
 
 
-def _shuffle(node: ir.Node, precision: Precision) -> Iterator[Breach]:
-    yield Breach(limits.XAVIER_LAYER, node.op_type)
+def _shuffle(node: ir.Node, precision: Precision) -> Iterator[Violation]:
+    yield Violation(limits.XAVIER_LAYER, node.op_type)
     before, after = query.dims(node.inputs[0]), query.dims(node.outputs[0])
     if before[0] != after[0] or (node.op_type == "Transpose" and permutation(node)[0]):
-        yield Breach(limits.SHUFFLE_BATCH, f"{shape_text(before)} becomes {shape_text(after)}")
+        yield Violation(limits.SHUFFLE_BATCH, f"{shape_text(before)} becomes {shape_text(after)}")
     for neighbour in (*node.predecessors(), *node.successors()):
         if neighbour.op_type in ops.SLICE_OR_CONCAT:
             found = f"{node.op_type} next to a {neighbour.op_type}"
-            yield from (Breach(rule, found) for rule in (limits.SHUFFLE_NEIGHBOUR, limits.SHUFFLE_NEIGHBOUR_11))
+            yield from (Violation(rule, found) for rule in (limits.SHUFFLE_NEIGHBOUR, limits.SHUFFLE_NEIGHBOUR_11))
 
 
-def _resize(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _resize(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     mode = query.attribute(node, "mode")
     modes = (mode, query.attribute(node, "coordinate_transformation_mode"), query.attribute(node, "nearest_mode"))
     modes_that_count = modes if mode == "nearest" else modes[:2]
     if modes_that_count not in limits.RESIZE_MODES:
-        yield Breach(limits.RESIZE_MODE, "/".join(modes_that_count))
+        yield Violation(limits.RESIZE_MODE, "/".join(modes_that_count))
     scales = query.constant(query.optional_input(node, 2))
     if scales is None or not scales.size:
-        yield Breach(limits.RESIZE_SIZES, "it is given by sizes")
+        yield Violation(limits.RESIZE_SIZES, "it is given by sizes")
         scales = np.divide(query.dims(node.outputs[0]), query.dims(node.inputs[0]))
     if np.any(scales[:2] != 1) or np.any(scales % 1):
-        yield Breach(limits.RESIZE_SCALES, f"scales {', '.join(f'{scale:.4g}' for scale in scales)}")
+        yield Violation(limits.RESIZE_SCALES, f"scales {', '.join(f'{scale:.4g}' for scale in scales)}")
     elif mode != "cubic":
         limit = limits.RESIZE_NEAREST if mode == "nearest" else limits.RESIZE_LINEAR
         yield from limit.check("factors", *map(int, scales[2:]))
 
 
-def _softmax(node: ir.Node, precision: Precision) -> Iterator[Breach]:
-    yield Breach(limits.SOFTMAX_XAVIER, "Softmax")
+def _softmax(node: ir.Node, precision: Precision) -> Iterator[Violation]:
+    yield Violation(limits.SOFTMAX_XAVIER, "Softmax")
     shape, axis = query.dims(node.inputs[0]), query.axis_of(node)
     if axis == 0:
-        yield Breach(limits.SOFTMAX_AXIS, "axis 0")
+        yield Violation(limits.SOFTMAX_AXIS, "axis 0")
     if shape[0] > 1 or is_approximate(node):
-        yield Breach(limits.SOFTMAX_VECTOR, f"shape {shape_text(shape)}")
+        yield Violation(limits.SOFTMAX_VECTOR, f"shape {shape_text(shape)}")
     if is_approximate(node):
         yield from limits.SOFTMAX_LENGTH.check("length", shape[axis])
     for reader in node.successors():
         if reader.op_type in ops.SLICE_OR_CONCAT:
-            yield Breach(limits.SOFTMAX_NEIGHBOUR, f"Softmax before a {reader.op_type}")
+            yield Violation(limits.SOFTMAX_NEIGHBOUR, f"Softmax before a {reader.op_type}")
 
 
 def is_approximate(node: ir.Node) -> bool:
@@ -242,9 +236,9 @@ def is_approximate(node: ir.Node) -> bool:
     )
 
 
-def _lrn(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _lrn(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     if (size := query.attribute(node, "size")) not in limits.LRN_SIZES:
-        yield Breach(limits.LRN_SIZE, f"size {size}")
+        yield Violation(limits.LRN_SIZE, f"size {size}")
 
 
 def cbuf_banks(channels: int, kernel: Sequence[int], width: int, dilation_h: int, precision: Precision) -> int:
@@ -255,14 +249,14 @@ def cbuf_banks(channels: int, kernel: Sequence[int], width: int, dilation_h: int
     return weight_banks + ceil_div(row_entries * ((kernel[0] - 1) * dilation_h + 1), _ENTRIES_PER_BANK)
 
 
-def _conv(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _conv(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     kernel, strides, dilations, pads = query.window(node)
     yield from limits.CONV_KERNEL.check("kernel", *kernel)
     yield from limits.CONV_STRIDE.check("stride", *strides)
     yield from limits.CONV_DILATION.check("dilation", *dilations)
     yield from limits.CONV_PAD.check("pad", max(pads))
     if any(pad >= side for pad, side in zip(pads, kernel * 2, strict=True)):
-        yield Breach(limits.CONV_PAD_KERNEL, f"pads {list(pads)} on kernel {shape_text(kernel)}")
+        yield Violation(limits.CONV_PAD_KERNEL, f"pads {list(pads)} on kernel {shape_text(kernel)}")
 
     _, channels, _, width = query.dims(node.inputs[0])
     groups = query.attribute(node, "group")
@@ -271,36 +265,47 @@ def _conv(node: ir.Node, precision: Precision) -> Iterator[Breach]:
     if banks >= limits.CBUF_BANKS.high:
         uncertain = limits.CBUF_FULL if banks == limits.CBUF_BANKS.high else limits.CBUF_GROUPS
         rule = uncertain if group_banks in limits.CBUF_BANKS else limits.CBUF_BANKS
-        yield Breach(rule, f"{banks} banks (kernel {shape_text(kernel)} on {channels} channels, {width} wide)")
+        yield Violation(rule, f"{banks} banks (kernel {shape_text(kernel)} on {channels} channels, {width} wide)")
 
 
-def _conv_transpose(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def why_not_hwc4(channels: int, readers: Sequence[ir.Node]) -> str | None:
+    """The reason, if any, why an input that these layers read cannot be dla_hwc4."""
+    if channels not in HWC4_CHANNELS:
+        return f"it has {channels} channels, not 1, 3 or 4"
+    if len(readers) != 1 or readers[0].op_type != "Conv":
+        return "its one reader must be a convolution"
+    if query.attribute(readers[0], "group") not in limits.HWC4_GROUPS:
+        return "its convolution has too many groups"
+    return "its convolution is dilated" if max(query.attribute(readers[0], "dilations") or (1,)) > 1 else None
+
+
+def _conv_transpose(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     kernel, strides, dilations, pads = query.window(node)
     for limit, what, sides in ((limits.DECONV_KERNEL, "kernel", kernel), (limits.DECONV_STRIDE, "stride", strides)):
         if not (min(sides) == 1 and max(sides) in limits.DECONV_LONG_SIDES):
             yield from limit.check(what, *sides)
         if sides[0] == sides[1] and sides[0] in limits.DECONV_SQUARE:
-            yield Breach(limits.DECONV_SQUARE, f"{what} {shape_text(sides)}")
+            yield Violation(limits.DECONV_SQUARE, f"{what} {shape_text(sides)}")
     if any(pads):
-        yield Breach(limits.DECONV_PAD if max(strides) > 1 else limits.DECONV_PAD_STRIDE_1, f"pads {list(pads)}")
+        yield Violation(limits.DECONV_PAD if max(strides) > 1 else limits.DECONV_PAD_STRIDE_1, f"pads {list(pads)}")
     if (groups := query.attribute(node, "group")) > 1:
-        yield Breach(limits.DECONV_GROUP, f"{groups} groups")
+        yield Violation(limits.DECONV_GROUP, f"{groups} groups")
     if max(dilations) > 1:
-        yield Breach(limits.DECONV_DILATION, f"dilation {shape_text(dilations)}")
+        yield Violation(limits.DECONV_DILATION, f"dilation {shape_text(dilations)}")
 
 
-def _pool(node: ir.Node, precision: Precision) -> Iterator[Breach]:
+def _pool(node: ir.Node, precision: Precision) -> Iterator[Violation]:
     kernel, strides, _, pads = query.window(node)
     yield from limits.POOL_WINDOW.check("window", *kernel)
     yield from limits.POOL_STRIDE.check("stride", *strides)
     yield from limits.POOL_PAD.check("pad", max(pads))
     if node.op_type == "AveragePool" and any(pads) and not query.attribute(node, "count_include_pad"):
-        yield Breach(limits.POOL_COUNT_PAD, f"pads {list(pads)} with count_include_pad=0")
+        yield Violation(limits.POOL_COUNT_PAD, f"pads {list(pads)} with count_include_pad=0")
     if query.attribute(node, "ceil_mode"):
-        yield Breach(limits.POOL_CEIL_MODE, "ceil_mode=1")
+        yield Violation(limits.POOL_CEIL_MODE, "ceil_mode=1")
 
 
-_CHECKS: dict[str, Callable[[ir.Node, Precision], Iterator[Breach]]] = {
+_CHECKS: dict[str, Callable[[ir.Node, Precision], Iterator[Violation]]] = {
     **dict.fromkeys(("Relu", "LeakyRelu", "Sigmoid", "Tanh", "PRelu", "Abs", *_LATE), _unlimited),
     **dict.fromkeys(ops.DLA_ARITHMETIC, _arithmetic),
     **dict.fromkeys(ops.COMPARISONS, _comparison),

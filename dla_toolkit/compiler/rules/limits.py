@@ -51,6 +51,7 @@ FP16_RANGE = Limit(
     "fp16-range", "Conv, ConvTranspose, PRelu, arithmetic", "FP16 holds magnitudes up to {high}",
     "Rescale the constant in the model.", "IEEE 754", precisions=("fp16",), low=0, high=65504)
 FP16_SMALLEST_NORMAL = 2.0**-14
+FP16_LARGEST_EXACT = 2048
 _OWN_CODE = "Cut the model before it with {outputs}, and compute the rest yourself."
 FP16_SQUARES = Rule(
     "fp16-squares", "norms and variances", "squares, sums and reciprocals leave the range of FP16 and INT8",

@@ -67,7 +67,7 @@ class Rule:
         return Finding(name, op, self.code, self.verdict, f"{found}; {self.text}", found, self.text, remedy)
 
 
-class Breach(NamedTuple):
+class Violation(NamedTuple):
     """A broken rule, with the value found. It counts only where the rule holds for the target."""
 
     rule: Rule
@@ -88,6 +88,6 @@ class Limit(Rule):
     def __contains__(self, number: float) -> bool:
         return self.low <= number <= self.high
 
-    def check(self, what: str, *numbers: int) -> Iterator[Breach]:
+    def check(self, what: str, *numbers: int) -> Iterator[Violation]:
         if not all(number in self for number in numbers):
-            yield Breach(self, f"{what} {'x'.join(map(str, numbers))}")
+            yield Violation(self, f"{what} {'x'.join(map(str, numbers))}")

@@ -69,7 +69,7 @@ def reformatting(binding: Binding, index: int = 0) -> list[HardwareLayer]:
 
 def _of_part(index: int, part: DlaGraph, options: ModelOptions) -> Iterator[HardwareLayer]:
     model = part.model
-    if any(node.op_type in ops.QDQ for node in model.graph):
+    if part.is_quantized:
         strip_qdq(model := model.clone())
     graph, policy = model.graph, PrecisionPolicy(options.precision, fp16_layers=part.fp16_layers)
     bindings = dict(zip((*graph.inputs, *graph.outputs), part.inputs + part.outputs, strict=True))

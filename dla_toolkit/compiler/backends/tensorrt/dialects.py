@@ -41,7 +41,7 @@ def weakly_typed(graph: DlaGraph) -> tuple[ir.Model, WeakTyping]:
 
 def strongly_typed(graph: DlaGraph) -> ir.Model:
     model = graph.model.clone()
-    if any(node.op_type == "QuantizeLinear" for node in model.graph):
+    if graph.is_quantized:
         log.warning(
             "INT8 on TensorRT 11 is experimental: NVIDIA does not say where a standalone loadable's Q/DQ nodes go. "
             "Check the result with `verify`."

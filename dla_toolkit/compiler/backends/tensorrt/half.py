@@ -7,7 +7,7 @@ from dla_toolkit._util.options import option
 from dla_toolkit.compiler.backends.tensorrt.process import NetworkRefusedError
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.ops import QDQ
-from dla_toolkit.compiler.ir.query import attribute, constant, folded_batch_norm, name_of, operand, origins
+from dla_toolkit.compiler.ir.query import attribute, constant, folded_batch_norm, max_abs, name_of, operand, origins
 from dla_toolkit.types import Array
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -61,9 +61,9 @@ def _with_fp16_scale(node: ir.Node, constants: dict[int, Array]) -> dict[int, Ar
 
 
 def _to_fp16(node: ir.Node, numbers: Array) -> Array:
-    if np.abs(numbers).max(initial=0) > float(_LIMITS.max):
+    if (peak := max_abs(numbers)) > float(_LIMITS.max):
         raise NetworkRefusedError(
-            f"Node {origins(node)[0]!r} has a constant of {np.abs(numbers).max():g}, beyond FP16's largest, "
+            f"Node {origins(node)[0]!r} has a constant of {peak:g}, beyond FP16's largest, "
             f"{float(_LIMITS.max):g}. Rescale the layer, or cut the model before it with {option('outputs')}."
         )
     return np.asarray(numbers, np.float16)

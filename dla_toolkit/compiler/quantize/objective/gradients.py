@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.execute.session import node_session
 from dla_toolkit.compiler.ir import query
-from dla_toolkit.compiler.ir.editor import permutation
+from dla_toolkit.compiler.ir.axes import permutation, reduced_axes
 from dla_toolkit.compiler.ir.ops import (
     COMPARISONS,
     CONVOLUTIONS,
@@ -20,7 +20,6 @@ from dla_toolkit.compiler.ir.ops import (
     SLICES,
     WINDOW_POOLS,
 )
-from dla_toolkit.compiler.rewrites.dla.pools import reduced_axes
 from dla_toolkit.types import Array
 
 log = logging.getLogger(__name__)

@@ -7,19 +7,20 @@ import onnx_ir as ir
 from dla_toolkit.compiler.ir.query import name_of
 from dla_toolkit.compiler.rewrites.dla import (
     activations,
-    channels,
     constants,
     convolutions,
+    deconvolutions,
     elementwise,
     layout,
     norms,
     padding,
     pools,
+    reductions,
     resize,
-    shuffles,
-    slices,
+    scales,
 )
-from dla_toolkit.compiler.rewrites.dla.ranks import picks, rows, space_to_batch, volumes, wide
+from dla_toolkit.compiler.rewrites.dla.moves import blocks, channels, picks, shuffles, slices
+from dla_toolkit.compiler.rewrites.dla.ranks import rows, space_to_batch, volumes, wide
 from dla_toolkit.compiler.rewrites.driver import Rewrite, Rewriter, Rewritten
 from dla_toolkit.compiler.rules import Target
 
@@ -32,8 +33,8 @@ ANY_RANK = (
     channels.gather_as_slice,
     elementwise.spelt_out_softmax,
     elementwise.two_at_a_time,
-    pools.reduce_stack,
-    pools.keep_dimensions,
+    reductions.reduce_stack,
+    reductions.keep_dimensions,
     shuffles.hoist_above_reshape,
     norms.layer_norm,
     norms.instance_norm,
@@ -42,21 +43,21 @@ ANY_RANK = (
     layout.sequence_as_image,
 )
 _FOLD_SCALES = (
-    elementwise.merge_scales,
-    elementwise.fold_into_previous_conv,
-    elementwise.scale_before_clip,
-    elementwise.fold_into_next_conv,
+    scales.merge_scales,
+    scales.fold_into_previous_conv,
+    scales.scale_before_clip,
+    scales.fold_into_next_conv,
 )
 _RECOGNIZE_MOVES = (
     rows.reduce_regrouped,
     picks.pick_channels,
-    elementwise.constant_as_scale,
+    scales.constant_as_scale,
     *_FOLD_SCALES,
-    shuffles.fold_into_next_conv,
+    blocks.fold_into_next_conv,
 )
 _REPLACE_CONSTANTS = (
     elementwise.prelu,
-    elementwise.constant_as_scale,
+    scales.constant_as_scale,
     constants.constant_from_weights,
     resize.equalize_shapes,
 )
@@ -68,7 +69,7 @@ _REPLACE_OPERATORS = (
     elementwise.whole_power,
     *_REPLACE_CONSTANTS,
     resize.expand_explicitly,
-    pools.reduce_by_pooling,
+    reductions.reduce_by_pooling,
     resize.resize_by_positions,
     channels.slice_without_steps,
     channels.gather_rows_or_columns,
@@ -96,29 +97,29 @@ _MEET_SIZES = (
 _MEET_LIMITS = (
     channels.gather_explicitly,
     padding.pad_by_conv,
-    convolutions.unstrided_as_conv,
-    convolutions.unpad_and_slice,
-    convolutions.ungroup,
-    convolutions.shorten_transposed,
+    deconvolutions.unstrided_as_conv,
+    deconvolutions.unpad_and_slice,
+    deconvolutions.ungroup,
+    deconvolutions.shorten_transposed,
     pools.chain_pools,
     pools.large_average_as_conv,
     convolutions.shorten_stride,
     convolutions.split_kernel,
     convolutions.pad_first,
     convolutions.split_for_buffer,
-    elementwise.raise_subnormal_weights,
-    elementwise.split_extreme_scale,
+    scales.raise_subnormal_weights,
+    scales.split_extreme_scale,
 )
 
 PASSES: tuple[tuple[Rewrite, ...], ...] = (
     (shuffles.merge_shuffles,),
     _RECOGNIZE_MOVES,
-    (picks.pick_channels, shuffles.move_by_conv),
+    (picks.pick_channels, blocks.move_by_conv),
     _REPLACE_OPERATORS,
     _SINK_GATHERS,
     _FOLD_GATHERS,
     _MEET_SIZES,
-    (wide.join_pieces, shuffles.merge_shuffles, shuffles.fold_into_next_conv),
+    (wide.join_pieces, shuffles.merge_shuffles, blocks.fold_into_next_conv),
     _MEET_LIMITS,
     (slices.split_as_slices, slices.slice_at_the_source, slices.widen_slice),
     (slices.slice_by_conv, slices.int32_indices),

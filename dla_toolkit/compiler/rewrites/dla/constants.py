@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit._util.arithmetic import ceil_div
+from dla_toolkit.compiler.ir.axes import with_rank
 from dla_toolkit.compiler.ir.query import activations, axis_of, constant, dims
 from dla_toolkit.compiler.rewrites.builders import SPATIAL_AXES, is_image
 from dla_toolkit.compiler.rewrites.dla.resize import expand
@@ -48,7 +49,7 @@ def _one(rewriter: Rewriter, x: ir.Value) -> ir.Value:
 def _compact(numbers: Array, channels: int) -> Array:
     """As C x H x W, with a side of 1 where nothing varies. One channel is drawn only if there are rows or columns."""
     require(np.abs(numbers).max() in limits.FP16_RANGE, "its constant is beyond FP16's range")
-    numbers = numbers.reshape((1,) * (4 - numbers.ndim) + numbers.shape)
+    numbers = with_rank(numbers, 4)
     for axis in range(4):
         if np.all(numbers == (first := numbers.take([0], axis))):
             numbers = first

@@ -2,11 +2,6 @@
 
 A convolution is a sum over input channels and over taps, so either can be split and the parts added. Groups are
 independent, so they can be split and joined. A stride of f * s is a stride of s over blocks of f moved into channels.
-
-DLA has ConvTranspose only unpadded, undilated and in one group. At stride 1 it is a Conv with the kernel flipped.
-Otherwise its pads crop the result, so they are a Slice; output_padding and dilation are zeros in the kernel; and
-groups are blocks on the diagonal of a dense kernel. A stride of f * s is a stride of s that gives each of f phases
-channels of its own, and then a one-hot ConvTranspose that interleaves them.
 """
 
 import bisect
@@ -31,25 +26,21 @@ from dla_toolkit.compiler.rewrites.builders import (
     windows_of,
 )
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, require, rewrite
-from dla_toolkit.compiler.rules import cbuf_banks, judge, limits
-from dla_toolkit.types import Array
+from dla_toolkit.compiler.rules import cbuf_banks, limits
 
 _CHANNEL_ATOM = 32
 """DLA stores channels in groups of 16 (FP16) or 32 (INT8), so parts cut there need no shifting."""
 _MOST_PARTS = 256
-_DENSE_CHANNELS = 32
-"""Groups are packed into dense kernels about this wide: DLA multiplies that many channels at once anyway."""
-
-_TRANSPOSED_SIZES = {limit.code for limit in (limits.DECONV_KERNEL, limits.DECONV_STRIDE, limits.DECONV_SQUARE)}
 
 
-def _axes(node: ir.Node) -> Iterator[tuple[int, AxisWindow]]:
+def axis_windows(node: ir.Node) -> Iterator[tuple[int, AxisWindow]]:
+    """H and W, each with its window. Nothing unless the node is a 2-D layer with constant parameters."""
     return zip(SPATIAL_AXES, windows_of(node), strict=True) if is_fixed_2d(node) else iter(())
 
 
 @rewrite("move blocks of the image into channels, to shorten its stride", "Conv")
 def shorten_stride(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    for axis, window in _axes(node):
+    for axis, window in axis_windows(node):
         if window.stride not in limits.CONV_STRIDE:
             if dims(node.outputs[0])[axis] == 1:
                 return _sum_of_taps(rewriter, node, axis, window.kernel)
@@ -76,7 +67,7 @@ def _with_shorter_stride(rewriter: Rewriter, node: ir.Node, axis: int, window: A
 
 @rewrite("split its kernel, and add the parts", "Conv")
 def split_kernel(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    for axis, window in _axes(node):
+    for axis, window in axis_windows(node):
         if window.dilation not in limits.CONV_DILATION:
             return _sum_of_taps(rewriter, node, axis, 1)
         if window.kernel not in limits.CONV_KERNEL:
@@ -120,7 +111,7 @@ def even_parts(count: int, most: int, unit: int = 1) -> list[tuple[int, int]]:
 @rewrite("pad its input first", "Conv")
 def pad_first(rewriter: Rewriter, node: ir.Node) -> Replacement:
     excess, windows = {}, []
-    for axis, window in _axes(node):
+    for axis, window in axis_windows(node):
         most = min(window.kernel - 1, limits.CONV_PAD.high)
         excess[axis] = max(0, window.before - most), max(0, window.after - most)
         windows.append(window._replace(before=min(window.before, most), after=min(window.after, most)))
@@ -171,97 +162,3 @@ def _unit(most: int, channels_each: int = 1) -> int:
     """The count, up to `most`, at whose multiples the channels are best cut."""
     units = (atom // math.gcd(atom, channels_each) for atom in (_CHANNEL_ATOM, limits.CHANNEL_GRID, 1))
     return next(unit for unit in units if unit <= most)
-
-
-def _net_windows(node: ir.Node) -> list[AxisWindow]:
-    """With `after` as what is cropped from the full result: negative where output_padding goes beyond it."""
-    axes = zip(windows_of(node), dims(node.inputs[0])[2:], dims(node.outputs[0])[2:], strict=True)
-    return [s._replace(after=(length - 1) * s.stride + s.span - s.before - outputs) for s, length, outputs in axes]
-
-
-@rewrite("write it as a convolution with the kernel flipped", "ConvTranspose")
-def unstrided_as_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    if not is_fixed_2d(node) or any(window.stride > 1 for window in windows_of(node)) or rewriter.fits(node):
-        return None
-    windows = [s._replace(before=s.span - 1 - s.before, after=s.span - 1 - s.after) for s in _net_windows(node)]
-    if any(min(window.before, window.after) < 0 for window in windows):
-        return None
-    weights = parameter(node, 1)
-    grouped = weights.reshape(attribute(node, "group"), -1, *weights.shape[1:]).swapaxes(1, 2)
-    flipped = grouped.reshape(-1, *grouped.shape[2:])[:, :, ::-1, ::-1]
-    return rewriter.convolve(operand(node), flipped, windows, constant(optional_input(node, 2)))
-
-
-@rewrite("compute it unpadded, and slice off the border", "ConvTranspose")
-def unpad_and_slice(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    if not is_fixed_2d(node):
-        return None
-    windows, weights = _net_windows(node), parameter(node, 1)
-    if not any(s.before or s.after or s.dilation > 1 for s in windows) and not any(
-        attribute(node, "output_padding", ())
-    ):
-        return None
-    rows, columns = windows
-    plain = [AxisWindow(window.span + max(0, -window.after), window.stride) for window in windows]
-    spaced = np.zeros((*weights.shape[:2], plain[0].kernel, plain[1].kernel), np.float32)
-    spaced[:, :, : rows.span : rows.dilation, : columns.span : columns.dilation] = weights
-    y = rewriter.copy_of(node, operand(node), spaced, **window_attributes(plain))
-    shape = dims(node.outputs[0])
-    return rewriter.crop(y, {a: (s.before, s.before + shape[a]) for a, s in zip(SPATIAL_AXES, windows, strict=True)})
-
-
-@rewrite("write its groups as dense kernels", "ConvTranspose")
-def ungroup(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    groups = attribute(node, "group")
-    if groups == 1 or not is_fixed_2d(node):
-        return None
-    weights, bias = parameter(node, 1), bias_of(node).reshape(groups, -1)
-    grouped = weights.reshape(groups, -1, *weights.shape[1:])
-    inputs = grouped.shape[1]
-    parts, together = [], max(1, _DENSE_CHANNELS // inputs)
-    for first in range(0, groups, together):
-        end = min(groups, first + together)
-        x = rewriter.crop(operand(node), {1: (first * inputs, end * inputs)})
-        parts.append(rewriter.copy_of(node, x, _block_diagonal(grouped[first:end]), bias[first:end].ravel(), group=1))
-    return rewriter.concat(parts)
-
-
-@rewrite("write it in two steps, or in parts, with smaller kernels and strides", "ConvTranspose")
-def shorten_transposed(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    """Once it is unpadded, undilated and in one group."""
-    broken = {finding.rule for finding in judge(node, rewriter.target)} if is_fixed_2d(node) else set()
-    if broken.isdisjoint(_TRANSPOSED_SIZES) or attribute(node, "group") > 1:
-        return None
-    axis, window = max(_axes(node), key=lambda entry: max(entry[1].kernel, entry[1].stride))
-    if window.stride > 1 and dims(node.inputs[0])[axis] == 1:
-        stated = window_attributes(along(axis, window._replace(stride=1), windows_of(node)))
-        return rewriter.copy_of(node, operand(node), **stated)
-    phases = next((count for count in range(2, limits.DECONV_STRIDE.high + 1) if window.stride % count == 0), 0)
-    if phases:
-        return _by_phases(rewriter, node, axis, phases)
-    require(window.stride == 1, f"its stride of {window.stride} has no factor that fits")
-    x, length, parts = operand(node), dims(node.outputs[0])[axis], []
-    for first, end in even_parts(window.kernel, limits.DECONV_SQUARE.low - 1):
-        stated = window_attributes(along(axis, AxisWindow(end - first), windows_of(node)))
-        y = rewriter.copy_of(node, x, parameter(node, 1).take(range(first, end), axis), None, **stated)
-        parts.append(rewriter.zero_pad(y, {axis: (first, length - first - dims(y)[axis])}))
-    return rewriter.scale_shift(rewriter.combine("Add", parts), shift=bias_of(node))
-
-
-def _by_phases(rewriter: Rewriter, node: ir.Node, axis: int, phases: int) -> ir.Value:
-    weights, windows = np.moveaxis(parameter(node, 1), axis, -1), windows_of(node)
-    inputs, outputs, across, kernel = weights.shape
-    short = AxisWindow(ceil_div(kernel, phases), windows[axis - 2].stride // phases)
-    taps = np.pad(weights, [(0, 0)] * 3 + [(0, -kernel % phases)]).reshape(inputs, outputs, across, -1, phases)
-    taps = np.moveaxis(taps.transpose(0, 1, 4, 2, 3).reshape(inputs, outputs * phases, across, -1), -1, axis)
-    y = rewriter.copy_of(node, operand(node), taps, None, **window_attributes(along(axis, short, windows)))
-    one_hot = np.expand_dims(np.eye(outputs * phases).reshape(-1, outputs, phases), 5 - axis)
-    y = rewriter.copy_of(node, y, one_hot, bias_of(node), **window_attributes(along(axis, AxisWindow(phases, phases))))
-    return rewriter.crop(y, {axis: (0, dims(node.outputs[0])[axis])})
-
-
-def _block_diagonal(grouped: Array) -> Array:
-    groups, inputs, outputs, *kernel = grouped.shape
-    dense = np.zeros((groups, inputs, groups, outputs, *kernel), np.float32)
-    dense[range(groups), :, range(groups)] = grouped
-    return dense.reshape(groups * inputs, groups * outputs, *kernel)

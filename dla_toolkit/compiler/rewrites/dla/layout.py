@@ -13,9 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir import ops, query
+from dla_toolkit.compiler.ir.axes import axis_sources, long_axes, reduced_axes
 from dla_toolkit.compiler.rewrites import builders
-from dla_toolkit.compiler.rewrites.dla.pools import reduce_over, reduced_axes
-from dla_toolkit.compiler.rewrites.dla.shuffles import axis_sources, long_axes
+from dla_toolkit.compiler.rewrites.dla.reductions import reduce_over
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewrite, Rewriter, is_plain, rewrite
 from dla_toolkit.types import Array
 

@@ -19,8 +19,7 @@ from dla_toolkit.compiler.ir.ops import RESHAPES
 from dla_toolkit.compiler.ir.query import attribute, axis_of, dims, is_for_dla, operand, size
 from dla_toolkit.compiler.rewrites.builders import SPATIAL_AXES, has_fixed_parameters, is_image, parameter
 from dla_toolkit.compiler.rewrites.dla.layout import CHANNELS_FIRST, CHANNELS_LAST, from_nchw, to_nchw
-from dla_toolkit.compiler.rewrites.dla.shuffles import shuffle_behind
-from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, require, rewrite
+from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, plain_producer, require, rewrite
 from dla_toolkit.compiler.rules import limits
 from dla_toolkit.types import Array
 
@@ -34,7 +33,7 @@ _KNOT_RATIO = 1.15
 _ROUNDING_MARGIN = 1.5
 
 
-class _BrokenLine(NamedTuple):
+class _PiecewiseLinear(NamedTuple):
     """A falling, convex function through these points. It is constant after the last."""
 
     knots: Array
@@ -71,7 +70,7 @@ def instance_norm(rewriter: Rewriter, node: ir.Node) -> Replacement:
     if not is_for_dla(node) or not has_fixed_parameters(node) or len(dims(x)) not in (3, 4, 5):
         return None
     batch, groups = dims(x)[:2]
-    image = operand(shuffle) if (shuffle := shuffle_behind(x, RESHAPES)) else x
+    image = operand(shuffle) if (shuffle := plain_producer(x, *RESHAPES)) else x
     if not is_image(image) or dims(image)[0] != batch or dims(image)[1] % groups:
         height, width = (1, *dims(x)[2:])[-2:]
         image = rewriter.reshape(x, (batch, size(x) // (batch * height * width), height, width))
@@ -110,7 +109,7 @@ def _normalized(rewriter: Rewriter, node: ir.Node, x: ir.Value, groups: int, ove
     return times(u, _inverse_root(rewriter, v, low, high))
 
 
-def _coarse_scale(channels: int, pixels: int, epsilon: float) -> tuple[_BrokenLine, float, float]:
+def _coarse_scale(channels: int, pixels: int, epsilon: float) -> tuple[_PiecewiseLinear, float, float]:
     """s as a function of m, the mean over a group's channels of the largest |c| in each; and the bounds of v.
 
     No |c| is above m times the channels, and the variance lies between m^2 / pixels and m^2 times the channels.
@@ -118,7 +117,7 @@ def _coarse_scale(channels: int, pixels: int, epsilon: float) -> tuple[_BrokenLi
     gain = min(_PEAK / channels, _MOST_GAIN)
     floor = max(math.sqrt(epsilon), math.sqrt(gain) / 128)  # A steeper start would need weights beyond FP16.
     knots = np.append(0, np.geomspace(floor, max(_LARGEST * gain / _PEAK, 2 * floor), limits.CHANNEL_GRID))
-    line = _BrokenLine(knots, gain / (knots + floor))
+    line = _PiecewiseLinear(knots, gain / (knots + floor))
     m = np.append(0, np.geomspace(floor / 1024, _LARGEST, 1024))
     squares = np.interp(m, *line) ** 2
     low = (squares * (m**2 / pixels + epsilon)).min() / _ROUNDING_MARGIN
@@ -134,6 +133,6 @@ def _inverse_root(rewriter: Rewriter, v: ir.Value, low: float, high: float) -> i
     blocks = math.ceil(math.log(high / low, _KNOT_RATIO) / limits.CHANNEL_GRID)
     knots = np.geomspace(low, high, blocks * limits.CHANNEL_GRID + 1)
     excess = 3 / 32 * math.log(knots[1] / knots[0]) ** 2
-    root = _BrokenLine(knots, (1 - excess / 2) / np.sqrt(knots)).layers(rewriter, v, high)
+    root = _PiecewiseLinear(knots, (1 - excess / 2) / np.sqrt(knots)).layers(rewriter, v, high)
     nearly_one = rewriter.add("Mul", rewriter.add("Mul", v, root), root)
     return rewriter.add("Mul", root, rewriter.scale_shift(nearly_one, -0.5, 1.5))

@@ -4,12 +4,12 @@ Zeros merge into the padding of the next convolution or pool. Otherwise they com
 kernel is a single 1: its own padding shifts the image into a larger frame. Negative pads are a Slice.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit.compiler.ir.axes import end_to_end
 from dla_toolkit.compiler.ir.intervals import interval_of
 from dla_toolkit.compiler.ir.ops import WINDOW_POOLS
 from dla_toolkit.compiler.ir.query import (
@@ -18,13 +18,19 @@ from dla_toolkit.compiler.ir.query import (
     axis_of,
     constant,
     dims,
-    made_by,
     operand,
     optional_input,
 )
 from dla_toolkit.compiler.rewrites import builders
 from dla_toolkit.compiler.rewrites.dla.resize import multiply_axes, selection_matrix
-from dla_toolkit.compiler.rewrites.driver import Decline, Replacement, Rewriter, is_plain, require, rewrite
+from dla_toolkit.compiler.rewrites.driver import (
+    Decline,
+    Replacement,
+    Rewriter,
+    plain_producer,
+    require,
+    rewrite,
+)
 from dla_toolkit.compiler.rules import cbuf_banks, limits
 from dla_toolkit.types import Array
 
@@ -48,8 +54,8 @@ def _fill(pad: ir.Node) -> float | None:
 
 @rewrite("merge the padding into the layer after it", "Conv", *WINDOW_POOLS)
 def merge_padding(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    pad = made_by(node.inputs[0], "Pad")
-    if pad is None or not is_plain(pad) or not builders.is_fixed_2d(pad) or not builders.is_fixed_2d(node):
+    pad = plain_producer(node.inputs[0], "Pad")
+    if pad is None or not builders.is_fixed_2d(pad) or not builders.is_fixed_2d(node):
         return None
     amounts, fill, windows = _amounts(pad), _fill(pad), builders.windows_of(node)
     if fill is None or amounts[:2].any() or amounts.min() < 0 or attribute(node, "ceil_mode"):
@@ -141,9 +147,9 @@ def concat_as_sum(rewriter: Rewriter, node: ir.Node) -> Replacement:
     if not builders.is_image(node.outputs[0]) or axis not in builders.SPATIAL_AXES or len(parts) != len(node.inputs):
         return None
     require(rewriter.precedes_work(node), "no convolution follows it, so the host does it better")
-    require(dims(node.outputs[0])[axis] <= _MOST_JOINED_LENGTH, "it is too long to write as a sum of padded parts")
-    bounds = [0, *itertools.accumulate(dims(part)[axis] for part in parts)]
-    padded = [
-        rewriter.zero_pad(part, {axis: (bounds[at], bounds[-1] - bounds[at + 1])}) for at, part in enumerate(parts)
-    ]
-    return rewriter.combine("Add", padded)
+    length = dims(node.outputs[0])[axis]
+    require(length <= _MOST_JOINED_LENGTH, "it is too long to write as a sum of padded parts")
+    places = zip(parts, end_to_end(parts, axis), strict=True)
+    return rewriter.combine(
+        "Add", [rewriter.zero_pad(x, {axis: (start, length - stop)}) for x, (start, stop) in places]
+    )

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from dla_toolkit.compiler.rewrites.dla import shuffles
-from dla_toolkit.compiler.rewrites.driver import Rewrite, Rewriter, Rewritten
+from dla_toolkit.compiler.rewrites.dla.moves import shuffles
+from dla_toolkit.compiler.rewrites.driver import Rewrite, Rewriter
 from dla_toolkit.compiler.rewrites.host import attention, decoding, upsampling
 
 PASSES: tuple[tuple[Rewrite, ...], ...] = (
@@ -14,12 +14,8 @@ PASSES: tuple[tuple[Rewrite, ...], ...] = (
 )
 
 
-def rewrite_for_host(model: ir.Model) -> Rewritten:
+def rewrite_for_host(model: ir.Model) -> None:
     """Rewrite a host part in place. Its inputs and outputs keep their names and shapes."""
-    return apply_passes(Rewriter(model)).result()
-
-
-def apply_passes(rewriter: Rewriter) -> Rewriter:
+    rewriter = Rewriter(model)
     for rewrites in PASSES:
         rewriter.sweep(rewrites)
-    return rewriter

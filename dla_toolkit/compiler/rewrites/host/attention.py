@@ -12,9 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir import query
-from dla_toolkit.compiler.ir.editor import permutation
+from dla_toolkit.compiler.ir.axes import permutation
 from dla_toolkit.compiler.ir.query import dims, operand
-from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, rewrite
+from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, plain_producer, rewrite
 from dla_toolkit.types import Array
 
 _TILE_SCORES = 1 << 19
@@ -69,8 +69,7 @@ def tile_attention(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 def _private(value: ir.Value, *op_types: str) -> ir.Node | None:
     """The value's producer, if nothing else needs what it gives."""
-    node = query.private_producer(value, *op_types)
-    return node if node and is_plain(node) else None
+    return plain_producer(value, *op_types) if query.sole_consumer(value) else None
 
 
 def _scores(value: ir.Value) -> _Scores | None:

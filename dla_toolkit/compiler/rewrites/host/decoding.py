@@ -14,29 +14,26 @@ ONNX Runtime's Softmax wants its axis last, and is slow on short rows. This form
 long axis, and divides once for each result. Where x is a Concat of scales, each is done by itself, with no copy.
 """
 
-import itertools
 import math
 
 import numpy as np
 import onnx_ir as ir
 
-from dla_toolkit.compiler.ir.editor import permutation
+from dla_toolkit.compiler.ir.axes import aligned_shape, end_to_end, permutation, reduced_axes, same_axis, with_rank
 from dla_toolkit.compiler.ir.ops import ARITHMETIC, POINTWISE, RESHAPES, SLICES
 from dla_toolkit.compiler.ir.query import (
     activations,
     axis_of,
+    behind,
     constant,
     dims,
-    made_by,
     operand,
     optional_input,
     slice_ranges,
     sole_consumer,
 )
 from dla_toolkit.compiler.rewrites.builders import AxisWindow, has_fixed_parameters, parameter, windows_of
-from dla_toolkit.compiler.rewrites.dla.pools import reduced_axes
-from dla_toolkit.compiler.rewrites.dla.shuffles import same_axis, shuffle_behind
-from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, rewrite
+from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, plain_producer, rewrite
 from dla_toolkit.types import Array
 
 _DEEPEST = 8
@@ -51,8 +48,7 @@ def slice_from_parts(rewriter: Rewriter, node: ir.Node) -> Replacement:
     x = operand(node)
     if node.op_type == "Split":
         axis = axis_of(node)
-        bounds = itertools.accumulate((dims(part)[axis] for part in node.outputs), initial=0)
-        wanted = list(itertools.starmap(range, itertools.pairwise(bounds)))
+        wanted = [range(*bounds) for bounds in end_to_end(node.outputs, axis)]
     else:
         cuts = {axis: kept for axis, kept in enumerate(slice_ranges(node)) if kept != range(dims(x)[axis])}
         if len(cuts) != 1:
@@ -72,8 +68,8 @@ def _whole_parts(rewriter: Rewriter, x: ir.Value, axis: int, kept: range, depth:
     shape = dims(x)
     if kept == range(shape[axis]):
         return x
-    node = made_by(x, "Concat", *RESHAPES)
-    if node is None or not is_plain(node) or depth > _DEEPEST:
+    node = plain_producer(x, "Concat", *RESHAPES)
+    if node is None or depth > _DEEPEST:
         return None
     if node.op_type in RESHAPES:
         inner = same_axis(shape, axis, dims(node.inputs[0]))
@@ -93,7 +89,7 @@ def _shared_order(node: ir.Node) -> tuple[int, ...] | None:
     """The permutation that every computed input has just had, if it moved the last axis."""
     orders = set()
     for value in activations(node):
-        shuffle = shuffle_behind(value, ("Transpose",))
+        shuffle = plain_producer(value, "Transpose")
         only_cut = all(reader.op_type in SLICES for reader in value.consumers()) and not value.is_graph_output()
         if shuffle is None or not (sole_consumer(value) or only_cut) or len(dims(value)) != len(dims(node.outputs[0])):
             return None
@@ -107,7 +103,7 @@ def _before(rewriter: Rewriter, value: ir.Value, order: tuple[int, ...]) -> ir.V
         shuffle = value.producer()
         assert shuffle is not None
         return operand(shuffle)
-    full = numbers.reshape((1,) * (len(order) - numbers.ndim) + numbers.shape)
+    full = with_rank(numbers, len(order))
     return value if numbers.size == 1 else rewriter.constant(full.transpose(np.argsort(order)), f"{value.name}_moved")
 
 
@@ -126,7 +122,7 @@ def postpone_transpose(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 @rewrite("compute it before the Transpose", "ArgMax")
 def argmax_before_transpose(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    shuffle = shuffle_behind(operand(node), ("Transpose",))
+    shuffle = plain_producer(operand(node), "Transpose")
     if shuffle is None or not sole_consumer(operand(node)):
         return None
     order = permutation(shuffle)
@@ -146,29 +142,27 @@ def _weighted_sum(node: ir.Node) -> tuple[ir.Value, int, Array] | None:
     if node.op_type == "MatMul":
         weights = parameter(node, 1)
         return (x, len(dims(x)) - 1, weights.ravel()) if weights.size == dims(x)[-1] else None
-    product, axes = made_by(x, "Mul"), reduced_axes(node)
-    if product is None or not is_plain(product) or len(axes) != 1 or len(computed := activations(product)) != 1:
+    product, axes = plain_producer(x, "Mul"), reduced_axes(node)
+    if product is None or len(axes) != 1 or len(computed := activations(product)) != 1:
         return None
     weights = parameter(product, 1 if product.inputs[0] is computed[0] else 0)
-    lengths = (1,) * (len(dims(x)) - weights.ndim) + weights.shape
+    lengths = aligned_shape(weights.shape, len(dims(x)))
     fits = dims(computed[0]) == dims(x) and weights.size == lengths[axes[0]] == dims(x)[axes[0]]
     return (computed[0], axes[0], weights.ravel()) if fits and sole_consumer(x) else None
 
 
 def _untransposed(x: ir.Value, order: list[int]) -> tuple[ir.Value, list[int]]:
     """The value before any transposes. `order` gives axes of x, and comes back as axes of that value."""
-    while (shuffle := shuffle_behind(x, ("Transpose",))) and sole_consumer(x):
+    while (shuffle := plain_producer(x, "Transpose")) and sole_consumer(x):
         x, order = operand(shuffle), [permutation(shuffle)[axis] for axis in order]
     return x, order
 
 
 def _scales(x: ir.Value, row: int) -> list[ir.Value]:
     """The tensors that were joined to make x's rows, which are that long."""
-    source = x
-    while shuffle := shuffle_behind(source, RESHAPES):
-        source = operand(shuffle)
-    concat = made_by(source, "Concat")
-    if concat is None or not is_plain(concat) or math.prod(dims(source)[axis_of(concat) :]) != row:
+    source = behind(x, *RESHAPES)
+    concat = plain_producer(source, "Concat")
+    if concat is None or math.prod(dims(source)[axis_of(concat) :]) != row:
         return [x]
     return [part for part in filter(None, concat.inputs) if 0 not in dims(part)]
 
@@ -179,8 +173,8 @@ def fuse_dfl(rewriter: Rewriter, node: ir.Node) -> Replacement:
         return None
     summed, axis, weights = found
     shares, order = _untransposed(summed, list(range(len(dims(summed)))))
-    softmax = made_by(shares, "Softmax")
-    if softmax is None or not is_plain(softmax) or not sole_consumer(shares) or axis_of(softmax) != order[axis]:
+    softmax = plain_producer(shares, "Softmax")
+    if softmax is None or not sole_consumer(shares) or axis_of(softmax) != order[axis]:
         return None
     x, order = _untransposed(operand(softmax), order)
     shape, axis = dims(x), order[axis]

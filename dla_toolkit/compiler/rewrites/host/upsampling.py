@@ -20,7 +20,7 @@ from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir.query import attribute, axis_of, dims, made_by, operand, size, sole_consumer
 from dla_toolkit.compiler.rewrites.builders import SPATIAL_AXES, is_fixed_2d
 from dla_toolkit.compiler.rewrites.dla.resize import interpolation_matrix, reach, resizes_image
-from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, rewrite
+from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, plain_producer, rewrite
 from dla_toolkit.types import Array
 
 _LEAST_VALUES = 1 << 14
@@ -62,8 +62,8 @@ def resize_by_products(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 @rewrite("skip the Softmax, which changes no ranking", "ArgMax")
 def skip_softmax(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    softmax = made_by(node.inputs[0], "Softmax", "LogSoftmax")
-    if softmax is None or not is_plain(softmax) or axis_of(softmax) != axis_of(node):
+    softmax = plain_producer(node.inputs[0], "Softmax", "LogSoftmax")
+    if softmax is None or axis_of(softmax) != axis_of(node):
         return None
     return rewriter.copy_of(node, operand(softmax))
 

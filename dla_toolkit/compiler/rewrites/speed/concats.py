@@ -12,24 +12,13 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit.compiler.ir.axes import end_to_end
 from dla_toolkit.compiler.ir.query import activations, attributes, constant, dims, made_by, operand, sole_consumer
 from dla_toolkit.compiler.numerics.int8_model import fused_activation
-from dla_toolkit.compiler.rewrites.builders import bias_of, parameter, windows_of
-from dla_toolkit.compiler.rewrites.speed.layers import (
-    Activated,
-    Move,
-    by_channel,
-    is_by_position,
-    is_dense,
-    joins_channels,
-    reread,
-)
+from dla_toolkit.compiler.rewrites.builders import bias_of, by_channel, parameter, windows_of
+from dla_toolkit.compiler.rewrites.speed.layers import Activated, Move, is_by_position, is_dense, joins_channels, reread
 from dla_toolkit.compiler.rewrites.speed.tuner import Swaps, Tuner, speedup
 from dla_toolkit.compiler.timing.layers import channels_in_an_atom
-
-
-def _starts(parts: Sequence[ir.Value]) -> list[int]:
-    return list(itertools.accumulate((dims(part)[1] for part in parts), initial=0))
 
 
 def _only_convolutions_read(concat: ir.Node) -> bool:
@@ -47,7 +36,7 @@ def sum_in_weights(tuner: Tuner, node: ir.Node) -> Swaps | None:
     if not _only_convolutions_read(node):
         return None
     parts = activations(node)
-    starts = _starts(parts)
+    starts = [start for start, _ in end_to_end(parts)]
     for at, part in reversed(list(enumerate(parts))):
         add = made_by(part, "Add")
         if add is None or len(part.uses()) > 1 or not is_by_position(add):
@@ -55,7 +44,10 @@ def sum_in_weights(tuner: Tuner, node: ir.Node) -> Swaps | None:
         for shared, other in itertools.permutations(activations(add)):
             # A convolution does the Add after it for next to nothing.
             if shared in parts and not made_by(other, "Conv"):
-                moves = [Move(0, 0, starts[-1]), Move(starts[at], starts[parts.index(shared)], dims(part)[1])]
+                moves = [
+                    Move(0, 0, dims(node.outputs[0])[1]),
+                    Move(starts[at], starts[parts.index(shared)], dims(part)[1]),
+                ]
                 return _rejoin(tuner, node, [*parts[:at], other, *parts[at + 1 :]], moves)
     return None
 
@@ -75,8 +67,8 @@ def align_concat(tuner: Tuner, node: ir.Node) -> Swaps | None:
     for at in (at for at in makers if at != last):
         channels = dims(parts[at])[1]
         filled[at] = makers[at].take(tuner, np.arange(channels + -channels % atom) % channels)
-    new, old = [filled[at] for at in order], _starts(parts)
-    moves = [Move(old[at], start, dims(parts[at])[1]) for at, start in zip(order, _starts(new), strict=False)]
+    new, old = [filled[at] for at in order], end_to_end(parts)
+    moves = [Move(old[at][0], start, dims(parts[at])[1]) for at, (start, _) in zip(order, end_to_end(new), strict=True)]
     return _rejoin(tuner, node, new, moves)
 
 
@@ -155,7 +147,7 @@ def scale_before_concat(tuner: Tuner, node: ir.Node) -> Swaps | None:
     if not all(map(joins_channels, later)):
         return None
     parts, scaled = activations(concat), []
-    for part, (start, stop) in zip(parts, itertools.pairwise(_starts(parts)), strict=True):
+    for part, (start, stop) in zip(parts, end_to_end(parts), strict=True):
         y = tuner.like(node, part, *(numbers[start:stop] for numbers in by_channel(node)))
         scaled.append(tuner.like(activation, y) if activation else y)
     swaps = {(activation or node).outputs[0]: tuner.concat(scaled)}

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.ops import POINTWISE
 from dla_toolkit.compiler.ir.query import activations, attribute, axis_of, dims, operand
-from dla_toolkit.compiler.rewrites.builders import bias_of, is_fixed_2d, parameter
+from dla_toolkit.compiler.rewrites.builders import bias_of, by_channel, is_fixed_2d, parameter
 from dla_toolkit.compiler.rewrites.speed.tuner import Swaps, Tuner
 from dla_toolkit.types import Array
 
@@ -28,11 +28,6 @@ def is_by_position(node: ir.Node) -> bool:
 
 def joins_channels(node: ir.Node) -> bool:
     return node.op_type == "Concat" and axis_of(node) == 1
-
-
-def by_channel(node: ir.Node) -> list[Array]:
-    """The parameters of which a layer of BY_POSITION has one for each channel."""
-    return [parameter(node, index) for index in range(1, 5)] if node.op_type == "BatchNormalization" else []
 
 
 class Activated(NamedTuple):

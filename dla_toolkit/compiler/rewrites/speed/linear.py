@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.query import activations, attribute, dims, made_by, operand, scale_and_shift, sole_consumer
 from dla_toolkit.compiler.rewrites.builders import AxisWindow, bias_of, parameter, windows_of
-from dla_toolkit.compiler.rewrites.dla.elementwise import suits_fp16
+from dla_toolkit.compiler.rewrites.dla.scales import suits_fp16
 from dla_toolkit.compiler.rewrites.speed.layers import is_by_position
 from dla_toolkit.compiler.rewrites.speed.tuner import Swaps, Tuner, speedup
 from dla_toolkit.types import Array

@@ -20,8 +20,8 @@ import onnx_ir as ir
 
 from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir.query import activations, dims, operand
-from dla_toolkit.compiler.rewrites.builders import AxisWindow, window_attributes, windows_of
-from dla_toolkit.compiler.rewrites.speed.layers import by_channel, is_by_position, joins_channels
+from dla_toolkit.compiler.rewrites.builders import AxisWindow, by_channel, window_attributes, windows_of
+from dla_toolkit.compiler.rewrites.speed.layers import is_by_position, joins_channels
 from dla_toolkit.compiler.rewrites.speed.linear import Linear
 from dla_toolkit.compiler.rewrites.speed.slices import channels_taken
 from dla_toolkit.compiler.rewrites.speed.tuner import Swaps, Tuner, speedup

@@ -4,11 +4,10 @@ f(conv(x, w))[:, a:b] = f(conv(x, w[a:b]))        conv(x[:, a:b], w) = conv(x, w
 concat(x[:, :a], x[:, a:], y) = concat(x, y)
 """
 
-import itertools
-
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit.compiler.ir.axes import end_to_end
 from dla_toolkit.compiler.ir.ops import SLICES
 from dla_toolkit.compiler.ir.query import activations, axis_of, dims, operand, slice_ranges
 from dla_toolkit.compiler.rewrites.speed.layers import Activated, Move, is_dense, joins_channels, reread
@@ -22,8 +21,7 @@ def channels_taken(node: ir.Node) -> dict[ir.Value, range]:
     if node.op_type == "Slice":
         is_of_channels = dims(node.outputs[0])[2:] == dims(node.inputs[0])[2:]
         return {node.outputs[0]: slice_ranges(node)[1]} if is_of_channels else {}
-    ends = itertools.pairwise(itertools.accumulate((dims(part)[1] for part in node.outputs), initial=0))
-    parts = zip(node.outputs, ends, strict=True) if axis_of(node) == 1 else ()
+    parts = zip(node.outputs, end_to_end(node.outputs), strict=True) if axis_of(node) == 1 else ()
     return {part: range(*bounds) for part, bounds in parts if part.uses() or part.is_graph_output()}
 
 

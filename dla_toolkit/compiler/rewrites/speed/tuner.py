@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
-from msgspec.structs import replace
 
 from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.ir.editor import Operand
 from dla_toolkit.compiler.ir.ops import SHUFFLES
-from dla_toolkit.compiler.ir.query import activations, dims, made_by, name_of, origins, set_origins, window
+from dla_toolkit.compiler.ir.query import activations, dims, made_by, name_of, origins, set_origins
 from dla_toolkit.compiler.options import ModelOptions
+from dla_toolkit.compiler.plan import plain_binding
 from dla_toolkit.compiler.rewrites.driver import Rewriter, is_plain
 from dla_toolkit.compiler.rules import Target
+from dla_toolkit.compiler.rules.layers import why_not_hwc4
 from dla_toolkit.compiler.timing.layers import layers_of
-from dla_toolkit.loadable.layout import HWC4_CHANNELS, Precision
+from dla_toolkit.loadable.layout import Precision
 from dla_toolkit.loadable.manifest import Binding
 from dla_toolkit.types import Array
 
@@ -50,7 +51,6 @@ class Tuner(Rewriter):
 
     def __init__(self, model: ir.Model, target: Target, options: ModelOptions) -> None:
         super().__init__(model, target)
-        self.made: set[Speedup] = set()
         self.seen: set[object] = set()
         """For a rewrite to note what it need not look at again in this pass."""
         self._options = options
@@ -136,15 +136,12 @@ class Tuner(Rewriter):
         return cost.plausible_ms(layers_of(nodes, self.target.policy, bindings=pixels, sparse=self._options.sparse))
 
     def _pixel_inputs(self, values: Iterable[ir.Value]) -> dict[ir.Value, Binding]:
-        """Those of them that can be dla_hwc4 inputs."""
-        found = {}
-        for value in values:
-            if value.is_graph_input() and dims(value)[1] in HWC4_CHANNELS and len(readers := value.consumers()) == 1:
-                (node,), (n, c, h, w) = readers, dims(value)
-                if node.op_type == "Conv" and max(window(node).dilations) == 1:
-                    plain = Binding(name=name_of(value), shape=dims(value), dtype="float32", nchw=(n, c, h, w))
-                    found[value] = replace(plain, precision=self.precision(node), format="dla_hwc4")
-        return found
+        """The bindings of those values that can be dla_hwc4 inputs."""
+        return {
+            x: plain_binding(name_of(x), dims(x), precision=self.precision(x.consumers()[0]), format="dla_hwc4")
+            for x in values
+            if x.is_graph_input() and not why_not_hwc4(dims(x)[1], x.consumers())
+        }
 
     def _keeps_precisions(self, gone: Mapping[ir.Node, list[ir.Value]]) -> bool:
         """The layers must have one precision, which nothing but the user's patterns can have set."""
@@ -156,7 +153,6 @@ class Tuner(Rewriter):
         return len(precisions) == 1 and not any(name_of(node) in self.target.policy.fp16_layers for node in gone)
 
     def _make(self, entry: Speedup, swaps: Swaps) -> None:
-        self.made.add(entry)
         makers = [node for old in swaps if (node := old.producer())]
         for old, new in swaps.items():
             self.replace(old, self.holds(new, old))

@@ -17,8 +17,8 @@ from dla_toolkit.compiler.rewrites.builders import (
     parameter,
     windows_of,
 )
-from dla_toolkit.compiler.rewrites.dla.pools import GLOBAL_REDUCTIONS, reduce_over
-from dla_toolkit.compiler.rewrites.dla.shuffles import is_packing
+from dla_toolkit.compiler.rewrites.dla.moves.shuffles import is_packing
+from dla_toolkit.compiler.rewrites.dla.reductions import GLOBAL_REDUCTIONS, reduce_over
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, require, rewrite
 from dla_toolkit.compiler.rules import limits
 from dla_toolkit.types import Shape

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit.compiler.ir.axes import aligned_shape, axis_sources, long_axes
 from dla_toolkit.compiler.ir.ops import ARITHMETIC, PERMUTATIONS, POINTWISE, SHUFFLES
-from dla_toolkit.compiler.ir.query import activations, dims, is_constant, made_by, operand, size
+from dla_toolkit.compiler.ir.query import activations, dims, is_constant, operand, size
 from dla_toolkit.compiler.rewrites.builders import has_fixed_parameters, is_image, window_attributes, windows_of
-from dla_toolkit.compiler.rewrites.dla.shuffles import axis_sources, long_axes
-from dla_toolkit.compiler.rewrites.dla.tracing import mover, positions
-from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, rewrite
+from dla_toolkit.compiler.rewrites.dla.moves.tracing import mover, positions
+from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, plain_producer, rewrite
 from dla_toolkit.types import Array, Shape
 
 _BETWEEN = ("Conv", "BatchNormalization", "PRelu", *POINTWISE, *ARITHMETIC, *SHUFFLES)
@@ -59,8 +59,8 @@ def _is_worth_tracing(batched: ir.Value) -> bool:
     """Whether a layer's window, and before it a move into the batch, lie not far behind."""
     x, has_window = batched, False
     for _ in range(_DEEPEST):
-        node = made_by(x, *_BETWEEN, *PERMUTATIONS)
-        if node is None or not is_plain(node) or not activations(node):
+        node = plain_producer(x, *_BETWEEN, *PERMUTATIONS)
+        if node is None or not activations(node):
             break
         has_window |= node.op_type == "Conv" and any(window.kernel > 1 for window in windows_of(node))
         x = activations(node)[0]
@@ -139,8 +139,8 @@ class _Unbatcher:
         return None
 
     def _layer(self, x: ir.Value, phases: _Phases, depth: int) -> ir.Value | None:
-        node = made_by(x, *_BETWEEN)
-        if node is None or not is_plain(node):
+        node = plain_producer(x, *_BETWEEN)
+        if node is None:
             return None
         if node.op_type in SHUFFLES:
             return self._shuffle(node, phases, depth)
@@ -181,7 +181,7 @@ def _treats_phases_alike(node: ir.Node, blocks: Shape) -> bool:
     """And each by itself, so that it can work on the whole tensor."""
     if node.op_type in (*ARITHMETIC, "PRelu"):
         shape = dims(node.outputs[0])
-        constants = [(1,) * (len(shape) - len(dims(v))) + dims(v) for v in node.inputs if is_constant(v)]
+        constants = [aligned_shape(dims(v), len(shape)) for v in node.inputs if is_constant(v)]
         is_uniform = all(sides[axis] == 1 for sides in constants for axis in (0, *long_axes(blocks)))
         return is_uniform and all(dims(value) == shape for value in activations(node))
     if not has_fixed_parameters(node) or (node.op_type not in POINTWISE and blocks[1] > 1):

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir import ops, query
-from dla_toolkit.compiler.ir.editor import permutation
+from dla_toolkit.compiler.ir.axes import aligned_shape, permutation, reduced_axes, with_rank
 from dla_toolkit.compiler.ir.query import attribute, axis_of, constant, dims, operand, optional_input
 from dla_toolkit.compiler.rewrites.builders import (
     AxisWindow,
@@ -24,11 +24,19 @@ from dla_toolkit.compiler.rewrites.builders import (
     window_attributes,
     windows_of,
 )
-from dla_toolkit.compiler.rewrites.dla.channels import gather
-from dla_toolkit.compiler.rewrites.dla.pools import ACROSS_TENSORS, GLOBAL_REDUCTIONS, reduce_over, reduced_axes
+from dla_toolkit.compiler.rewrites.dla.moves.channels import gather
+from dla_toolkit.compiler.rewrites.dla.moves.shuffles import merge_shuffles
+from dla_toolkit.compiler.rewrites.dla.reductions import ACROSS_TENSORS, GLOBAL_REDUCTIONS, reduce_over
 from dla_toolkit.compiler.rewrites.dla.resize import interpolation_matrix, resizes_image
-from dla_toolkit.compiler.rewrites.dla.shuffles import merge_shuffles
-from dla_toolkit.compiler.rewrites.driver import Replacement, Rewrite, Rewriter, is_plain, require, rewrite
+from dla_toolkit.compiler.rewrites.driver import (
+    Replacement,
+    Rewrite,
+    Rewriter,
+    is_plain,
+    plain_producer,
+    require,
+    rewrite,
+)
 from dla_toolkit.compiler.rules import limits
 from dla_toolkit.types import Shape
 
@@ -76,7 +84,7 @@ class _Frames:
 
     def _of(self, rewriter: Rewriter, x: ir.Value) -> Frames:
         """A value of lower rank lines up from the right, as in broadcasting."""
-        shape = (1,) * (5 - len(dims(x))) + dims(x)
+        shape = aligned_shape(dims(x), 5)
         if (stack := x.producer()) and _IS_STACK in stack.meta and len(dims(x)) == 5:
             return _frames_in(stack)
         if (numbers := constant(x)) is not None:
@@ -90,15 +98,14 @@ class _Frames:
 def channels_first(rewriter: Rewriter, node: ir.Node) -> Replacement:
     """Of a layer that TensorFlow leaves on NDHWC. The transposes of neighbours then cancel."""
     computed = query.activations(node)
-    transposes = [query.made_by(value, "Transpose") for value in computed]
-    if not all(each and is_plain(each) and permutation(each) == _TO_NDHWC for each in transposes):
+    transposes = [plain_producer(value, "Transpose") for value in computed]
+    if not all(each and permutation(each) == _TO_NDHWC for each in transposes):
         return None
     volumes = {value: operand(each) for value, each in zip(computed, transposes, strict=True) if each}
     if node.op_type in (*ops.ARITHMETIC, "Concat"):
         for value in filter(None, node.inputs):
             if (numbers := constant(value)) is not None:
-                numbers = numbers.reshape((1,) * (5 - numbers.ndim) + numbers.shape)
-                volumes[value] = rewriter.constant(np.moveaxis(numbers, -1, 1), f"{value.name}_ncdhw")
+                volumes[value] = rewriter.constant(np.moveaxis(with_rank(numbers, 5), -1, 1), f"{value.name}_ncdhw")
         axis = _TO_NDHWC[axis_of(node)] if node.op_type == "Concat" else None
         y = rewriter.copy_of(node, *(volumes[value] for value in filter(None, node.inputs)), axis=axis)
     elif not has_fixed_parameters(node):

@@ -6,7 +6,6 @@ Any other layer works on each piece. Where the whole is needed, at an input, an 
 go into the rows, so that the numbers keep their flat order in a tensor that fits.
 """
 
-import functools
 import math
 
 import numpy as np
@@ -14,12 +13,13 @@ import onnx_ir as ir
 
 from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.ir import ops, query
+from dla_toolkit.compiler.ir.axes import end_to_end
 from dla_toolkit.compiler.ir.query import activations, attribute, dims, made_by, operand
-from dla_toolkit.compiler.rewrites.builders import bias_of, is_fixed_2d, is_image, parameter
-from dla_toolkit.compiler.rewrites.dla.channels import pieces_before_concat
+from dla_toolkit.compiler.rewrites.builders import bias_of, by_channel, is_fixed_2d, is_image, parameter
 from dla_toolkit.compiler.rewrites.dla.convolutions import even_parts
-from dla_toolkit.compiler.rewrites.dla.shuffles import copying_layer, shuffle_behind
-from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, require, rewrite
+from dla_toolkit.compiler.rewrites.dla.moves.channels import pieces_before_concat
+from dla_toolkit.compiler.rewrites.dla.moves.shuffles import copying_layer
+from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, plain_producer, require, rewrite
 from dla_toolkit.compiler.rules import limits
 from dla_toolkit.types import Shape
 
@@ -59,7 +59,7 @@ def _piece(rewriter: Rewriter, x: ir.Value, start: int, stop: int) -> ir.Value:
 def _from_rows(rewriter: Rewriter, x: ir.Value, start: int, stop: int) -> ir.Value:
     """The same of a tensor that is an input, or a flattened image."""
     batch, channels, height, width = dims(x)
-    source = operand(shuffle) if (shuffle := shuffle_behind(x, ops.RESHAPES)) else x
+    source = operand(shuffle) if (shuffle := plain_producer(x, *ops.RESHAPES)) else x
     if is_image(source) and not _is_wide(source) and dims(source)[0] == batch and channels % dims(source)[1] == 0:
         run = channels // dims(source)[1]
     else:
@@ -119,9 +119,8 @@ def layer_in_pieces(rewriter: Rewriter, node: ir.Node) -> Replacement:
         return None
     pieces = []
     for start, stop in _bounds(y):
-        by_channel = range(1, 5) if node.op_type == "BatchNormalization" else ()
         inputs = [_piece(rewriter, x, start, stop) for x in computed]
-        pieces.append(rewriter.copy_of(node, *inputs, *(parameter(node, index)[start:stop] for index in by_channel)))
+        pieces.append(rewriter.copy_of(node, *inputs, *(numbers[start:stop] for numbers in by_channel(node))))
     return rewriter.concat(pieces)
 
 
@@ -131,8 +130,9 @@ def slice_of_pieces(rewriter: Rewriter, node: ir.Node) -> Replacement:
     if not is_fixed_2d(node) or not _is_wide(x):
         return None
     if node.op_type == "Split":
-        ends = np.cumsum([0, *(dims(part)[1] for part in node.outputs)]).tolist()
-        return list(map(functools.partial(_piece, rewriter, x), ends, ends[1:])) if query.axis_of(node) == 1 else None
+        return (
+            [_piece(rewriter, x, *bounds) for bounds in end_to_end(node.outputs)] if query.axis_of(node) == 1 else None
+        )
     batch, channels, *image = query.slice_ranges(node)
     if channels.step != 1 or len(channels) not in limits.DIMENSION:
         return None

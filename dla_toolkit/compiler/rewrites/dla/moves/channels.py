@@ -6,13 +6,13 @@ conv(x[:, p], w) = conv(x, w[:, argsort(p)]). What is left is slices joined, or 
 Evenly spaced rows are a Slice and a strided pool of one number. Channels at a step are a Gather.
 """
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit.compiler import cost
+from dla_toolkit.compiler.ir.axes import end_to_end
 from dla_toolkit.compiler.ir.ops import POINTWISE, SLICES, WINDOW_POOLS
 from dla_toolkit.compiler.ir.query import (
     activations,
@@ -28,13 +28,14 @@ from dla_toolkit.compiler.rewrites.builders import (
     SPATIAL_AXES,
     as_range,
     bias_of,
+    by_channel,
     has_fixed_parameters,
     is_fixed_2d,
     is_image,
     parameter,
 )
 from dla_toolkit.compiler.rewrites.dla.resize import multiply_axes, selection_matrix
-from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, require, rewrite
+from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, plain_producer, require, rewrite
 from dla_toolkit.types import Array
 
 _FOLD = "fold the reordering of channels into the weights of convolutions"
@@ -75,8 +76,7 @@ def select_from_gather(rewriter: Rewriter, node: ir.Node) -> Replacement:
         return None
     if node.op_type == "Gather":
         return gather(rewriter, x, indices[parameter(node, 1)])
-    ends = np.cumsum([dims(part)[1] for part in node.outputs])
-    parts = np.split(indices, ends[:-1])
+    parts = [indices[start:stop] for start, stop in end_to_end(node.outputs)]
     return [gather(rewriter, x, part) for part in parts] if all(map(len, parts)) else None
 
 
@@ -90,7 +90,7 @@ def gather_after_concat(rewriter: Rewriter, node: ir.Node) -> Replacement:
         return None
     pairs = [pair or (part, np.arange(dims(part)[1])) for pair, part in zip(found, parts, strict=True)]
     sources = list(dict.fromkeys(source for source, _ in pairs))
-    starts = dict(zip(sources, itertools.accumulate((dims(x)[1] for x in sources), initial=0), strict=False))
+    starts = {source: start for source, (start, _) in zip(sources, end_to_end(sources), strict=True)}
     indices = np.concatenate([starts[source] + taken for source, taken in pairs])
     return gather(rewriter, rewriter.concat(sources), indices)
 
@@ -100,8 +100,7 @@ def gather_after_layer(rewriter: Rewriter, node: ir.Node) -> Replacement:
     if not is_fixed_2d(node) or not sole_consumer(operand(node)) or not (found := _permuted(operand(node))):
         return None
     x, indices = found
-    by_channel = range(1, 5) if node.op_type == "BatchNormalization" else ()
-    y = rewriter.copy_of(node, x, *(parameter(node, index)[np.argsort(indices)] for index in by_channel))
+    y = rewriter.copy_of(node, x, *(numbers[np.argsort(indices)] for numbers in by_channel(node)))
     return gather(rewriter, y, indices)
 
 
@@ -113,8 +112,8 @@ def fold_into_previous_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 def _previous_conv(x: ir.Value) -> tuple[ir.Node, ir.Node] | None:
     """The Conv and the layer that made x, if that is the Conv or its activation."""
-    layer = made_by(x, "Conv", *POINTWISE)
-    if layer is None or not is_plain(layer) or not is_fixed_2d(layer):
+    layer = plain_producer(x, "Conv", *POINTWISE)
+    if layer is None or not is_fixed_2d(layer):
         return None
     conv = layer if layer.op_type == "Conv" else made_by(layer.inputs[0], "Conv")
     if conv is None or not is_fixed_2d(conv) or attribute(conv, "group") > 1:
@@ -240,17 +239,14 @@ def pieces_before_concat(x: ir.Value, start: int, stop: int) -> Iterator[tuple[i
     waiting = [(x, start, stop)]
     while waiting:
         x, start, stop = waiting.pop()
-        concat = made_by(x, "Concat")
-        parts = activations(concat) if concat and is_plain(concat) and axis_of(concat) == 1 else []
+        concat = plain_producer(x, "Concat")
+        parts = activations(concat) if concat and axis_of(concat) == 1 else []
         if concat is None or len(parts) != len(concat.inputs):
             yield x, (start, stop)
             continue
-        end = dims(x)[1]
-        for part in reversed(parts):
-            first = end - dims(part)[1]
+        for part, (first, end) in zip(parts[::-1], end_to_end(parts)[::-1], strict=True):
             if first < stop and start < end:
                 waiting.append((part, max(start, first) - first, min(stop, end) - first))
-            end = first
 
 
 @rewrite("remove it, since it changes nothing", "Concat", "Split", "Slice")

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from dla_toolkit.compiler.ir.editor import permutation
+from dla_toolkit.compiler.ir.axes import end_to_end, permutation
 from dla_toolkit.compiler.ir.ops import PERMUTATIONS, RESHAPES, SLICE_OR_CONCAT
-from dla_toolkit.compiler.ir.query import attribute, axis_of, dims, made_by, operand, size, slice_index
+from dla_toolkit.compiler.ir.query import attribute, axis_of, dims, operand, size, slice_index
 from dla_toolkit.compiler.rewrites.builders import has_fixed_parameters, parameter
-from dla_toolkit.compiler.rewrites.driver import is_plain
+from dla_toolkit.compiler.rewrites.driver import plain_producer
 from dla_toolkit.types import Array
 
 MOVERS = (*PERMUTATIONS, *SLICE_OR_CONCAT, "Gather", "Expand", "Tile")
@@ -18,9 +18,8 @@ MOVERS = (*PERMUTATIONS, *SLICE_OR_CONCAT, "Gather", "Expand", "Tile")
 
 def mover(value: ir.Value, *op_types: str) -> ir.Node | None:
     """The value's producer, if it is one of these operators (default: `MOVERS`) and can be traced."""
-    node = made_by(value, *(op_types or MOVERS))
-    usable = node is not None and is_plain(node) and (node.op_type == "Concat" or has_fixed_parameters(node))
-    return node if usable else None
+    node = plain_producer(value, *(op_types or MOVERS))
+    return node if node and (node.op_type == "Concat" or has_fixed_parameters(node)) else None
 
 
 def moved_inputs(node: ir.Node) -> list[ir.Value]:
@@ -52,8 +51,8 @@ def _moved(node: ir.Node, result: ir.Value, parts: list[Array]) -> Array:
     if node.op_type == "Slice":
         return x[slice_index(node)]
     if node.op_type == "Split":
-        ends = np.cumsum([dims(part)[axis_of(node)] for part in node.outputs])
-        return np.split(x, ends, axis_of(node))[node.outputs.index(result)]
+        start, stop = end_to_end(node.outputs, axis_of(node))[node.outputs.index(result)]
+        return np.split(x, [start, stop], axis_of(node))[1]
     if node.op_type == "Gather":
         return x.take(parameter(node, 1), axis_of(node))
     if node.op_type == "Expand":

@@ -6,15 +6,14 @@ concat(x, y)[:, a:b] = concat(x[:, a:], y[:, : b - len(x)])         f(conv(x, w)
 conv(x[:, a:b], w) = conv(x[:, A:B], w with zeros round it), for A and B on the grid         a one-hot 1x1 convolution
 """
 
-import itertools
-
 import numpy as np
 import onnx_ir as ir
 
+from dla_toolkit.compiler.ir.axes import end_to_end
 from dla_toolkit.compiler.ir.ops import SLICES
 from dla_toolkit.compiler.ir.query import attribute, dims, made_by, operand, slice_ranges, sole_consumer
 from dla_toolkit.compiler.rewrites.builders import SPATIAL_AXES, has_fixed_parameters, is_fixed_2d, parameter
-from dla_toolkit.compiler.rewrites.dla.channels import pieces_before_concat, take_by_conv, take_from_previous_conv
+from dla_toolkit.compiler.rewrites.dla.moves.channels import pieces_before_concat, take_by_conv, take_from_previous_conv
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, is_plain, require, rewrite
 from dla_toolkit.compiler.rules import cbuf_banks, limits
 from dla_toolkit.compiler.rules.layers import cuts_off_grid
@@ -36,8 +35,7 @@ def int32_indices(rewriter: Rewriter, node: ir.Node) -> Replacement:
 def split_as_slices(rewriter: Rewriter, node: ir.Node) -> Replacement:
     if not is_fixed_2d(node) or not cuts_off_grid(node) or not all(dims(part)[1] for part in node.outputs):
         return None
-    ends = itertools.accumulate((dims(part)[1] for part in node.outputs), initial=0)
-    return [rewriter.crop(operand(node), {1: bounds}) for bounds in itertools.pairwise(ends)]
+    return [rewriter.crop(operand(node), {1: bounds}) for bounds in end_to_end(node.outputs)]
 
 
 def _off_grid(node: ir.Node | None) -> dict[int, tuple[int, int]] | None:

@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.query import dims, size
 from dla_toolkit.compiler.rewrites.builders import is_image
-from dla_toolkit.compiler.rewrites.dla.channels import gather
-from dla_toolkit.compiler.rewrites.dla.tracing import MOVERS, moved_inputs, mover, positions
+from dla_toolkit.compiler.rewrites.dla.moves.channels import gather
+from dla_toolkit.compiler.rewrites.dla.moves.tracing import MOVERS, moved_inputs, mover, positions
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, rewrite
 from dla_toolkit.types import Array, Shape
 

@@ -1,0 +1,1 @@
+"""Rewrites of layers that only move numbers: slices, gathers, shuffles and moves of blocks."""
