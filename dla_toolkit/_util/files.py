@@ -27,7 +27,9 @@ def exists(path: StrPath) -> bool:
 def as_path(path: StrPath, what: str) -> Path:
     """Checks that the system can look a path up and that JSON can hold it. The path need not exist."""
     if not is_path(path):
-        raise InputError(f"Expected the path of a {what}, not {type(path).__name__}.")
+        raise InputError(
+            f"Expected the path of {'an' if what[0] in 'aeiou' else 'a'} {what}, not {type(path).__name__}."
+        )
     if not (text := os.fspath(path)):
         raise InputError(f"The path of the {what} is empty.")
     try:

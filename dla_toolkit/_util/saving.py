@@ -94,7 +94,7 @@ def write_file(path: StrPath, content: bytes | None, kind: Kind) -> None:
         partial = file.parent / f"{_PARTIAL}{os.getuid()}"
         try:
             partial.unlink(missing_ok=True)
-            _write_to_disk(partial, content)
+            _write_to_disk(partial, content, replaces=file)
             partial.replace(file)
         finally:
             partial.unlink(missing_ok=True)
@@ -106,12 +106,9 @@ def open_output(path: Path, kind: Kind) -> Iterator[BinaryIO]:
     check_file(path, kind)
     partial = path.parent / f"{_PARTIAL}{os.urandom(8).hex()}"
     with _reporting(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("xb") as file:
+            with _new_file(partial, replaces=path) as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
             with _locked(path.parent):
                 check_file(path, kind)
                 partial.replace(path)
@@ -139,7 +136,7 @@ def write_files(
         try:
             for name, content in contents.items():
                 if content is not None:
-                    _write_to_disk(scratch / "new" / name, content)
+                    _write_to_disk(scratch / "new" / name, content, replaces=folder / name)
             if len(contents) > 1:
                 _swap_all(folder, list(contents), scratch)
             else:
@@ -283,10 +280,20 @@ def _version(path: Path) -> object:
     return None if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_ctime_ns)
 
 
-def _write_to_disk(path: Path, content: bytes) -> None:
+def _write_to_disk(path: Path, content: bytes, replaces: Path | None = None) -> None:
+    with _new_file(path, replaces) as file:
+        file.write(content)
+
+
+@contextmanager
+def _new_file(path: Path, replaces: Path | None) -> Iterator[BinaryIO]:
+    """Creates a file, as private as the one that it is to replace. It is on the disk when the block ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("xb") as file:
-        file.write(content)
+        if replaces:
+            with suppress(OSError):  # There may be no such file, and FAT has no permissions.
+                shutil.copymode(replaces, path)
+        yield file
         file.flush()
         os.fsync(file.fileno())
 

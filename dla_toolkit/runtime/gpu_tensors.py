@@ -18,9 +18,10 @@ from dla_toolkit.runtime.arrays import (
     check_output,
     frame_error,
 )
+from dla_toolkit.runtime.cuda.geometry import ELEMENT_TYPES
+from dla_toolkit.runtime.cuda.gpu_array import GpuView
 from dla_toolkit.runtime.cuda.interop import StreamWork
-from dla_toolkit.runtime.cuda.kernel import ELEMENT_TYPES, Launch
-from dla_toolkit.runtime.cuda.memory import GpuView
+from dla_toolkit.runtime.cuda.kernel import Launch
 from dla_toolkit.runtime.cuda.packing import GpuPacker, download
 from dla_toolkit.runtime.cuda.resizing import GpuResizer
 from dla_toolkit.runtime.dla_module import BoundTensor

@@ -65,7 +65,7 @@ class RunOptions:
     overlap: bool = False
     spin: bool = False
     statistics: bool = False
-    host_threads: Annotated[int, Meta(ge=1)] = 1
+    host_threads: Annotated[int, Meta(ge=1, le=1024)] = 1
     memory: MemoryKind | None = None
     cuda_device: Any = None  # cuda.Device.of checks it.
     scales: Any = None  # By tensor name. Each is checked as it is used.

@@ -95,3 +95,19 @@ def test_one_file_is_written_without_listing_its_folder_and_after_a_killed_write
         blind.delattr(os, "scandir")
         saving.write_file(tmp_path / "a", b"ours", kind)
     assert contents(tmp_path) == {"a": b"ours"}
+
+
+def test_a_private_file_stays_private_when_it_is_replaced(tmp_path):
+    kind = saving.Kind.marked("note", b"new")
+
+    def in_pieces():
+        with saving.open_output(tmp_path / "b", kind) as file:
+            file.write(b"new")
+
+    write(tmp_path, OLD)
+    (tmp_path / "b").chmod(0o600)
+    usual = (tmp_path / "a").stat().st_mode
+    for replace in (lambda: write(tmp_path, NEW), lambda: saving.write_file(tmp_path / "b", b"new", kind), in_pieces):
+        replace()
+        assert (tmp_path / "b").stat().st_mode & 0o777 == 0o600
+        assert (tmp_path / "added").stat().st_mode == usual

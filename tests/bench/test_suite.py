@@ -125,6 +125,13 @@ def test_filters(filters, count):
     assert len(list_suite("suite.toml", **filters)) == count
 
 
+def test_the_mode_and_device_for_every_case_yield_only_to_a_cases_own():
+    Path("suite.toml").write_text(SUITE.replace("duration_s = 0", 'mode = "standalone"\ndevice = "dla"'))
+    ids = [run.id for run in list_suite("suite.toml")]
+    assert ids[:3] == ["sum <&>/standalone/orin", "m é/standalone/orin", "on boards/hybrid/orin"]
+    assert ids[-1] == "on boards/standalone/nx"
+
+
 def test_shards_cover_every_run_once_and_are_stable():
     def shards():
         return [{row["id"] for row in toolkit_json(*RUN, "--list", "--shard", f"{i}/3")} for i in (1, 2, 3)]
@@ -198,6 +205,7 @@ def test_a_file_as_windows_saves_it():
         ("atol = 0.01", "atol = -1", ">= 0"),
         ('"int8"', '"int4"', "precision must be"),
         ("duration_s = 0", "duration_s = -1", "duration"),
+        ('["hybrid", "standalone"]', "[]", "would never run"),
         ('"out.npy"', '"missing.npy"', "does not exist"),
         ('model = "m é.onnx"', 'model = ""', "model must be a path"),
         ('"in.npy"', '"https://example.com/in.npy"', "needs its hash"),

@@ -11,7 +11,8 @@ from dla_toolkit.data.resizing import Fitting, ImageShape
 from dla_toolkit.loadable.layout import Layout
 from dla_toolkit.loadable.preprocess import PRESETS
 from dla_toolkit.runtime.cuda import kernel
-from dla_toolkit.runtime.cuda.kernel import Geometry, KernelSpec, compile_kernel
+from dla_toolkit.runtime.cuda.geometry import Geometry, KernelSpec
+from dla_toolkit.runtime.cuda.kernel import compile_kernel
 from dla_toolkit.runtime.cuda.resizing import GpuResizer, PlaneForm
 from tests.packing.frames import any_frame
 from tests.packing.reference import KINDS

@@ -79,7 +79,7 @@ def test_wrong_packed_buffers_are_refused(standalone, buffer, message):
         *(({"depth": value}, "depth") for value in (0, 33, 1.5)),
         ({"memory": "managed"}, "In standalone mode"),
         *(({name: "false"}, name) for name in ("check_values", "overlap", "spin", "statistics")),
-        ({"host_threads": 0}, "host_threads"),
+        *(({"host_threads": value}, "host_threads") for value in (0, 10**12)),
         ({"scales": 0.5}, "calibration cache"),
     ],
 )

@@ -143,17 +143,23 @@ def _interpret(document: _Document, folder: Path, this_machine: str) -> Suite:
         if unknown := [member for member in members if member not in devices]:
             raise _Mistake(f"group {group!r} has the unknown device {unknown[0]!r}", "groups", group)
     names.update(document.groups)
-    _check_options(partial(from_keywords, Settings), document.bench, "bench")
+    shared = _check_options(partial(from_keywords, Settings), document.bench, "bench")
     runs: dict[str, CaseRun] = {}
     for index, case in enumerate(document.cases):
         try:
             _check_case(case, folder)
-            for run in _runs(case, document.bench, names, devices):
+            for run in _runs(_with_defaults(case, shared), document.bench, names, devices):
                 if runs.setdefault(run.id, run) is not run:
                     raise _Mistake(f"there is already a case {run.id}; give each a name of its own")
         except _Mistake as mistake:
             raise _Mistake(str(mistake), "cases", index, *mistake.where) from mistake
     return Suite(folder, list(runs.values()), names)
+
+
+def _with_defaults(case: Case, shared: Settings) -> Case:
+    """The case, in the mode and on the device of the suite's `bench` table unless it has its own."""
+    defaults = {"mode": shared.mode, "device": "orin" if shared.device == "dla" else shared.device}
+    return msgspec.structs.replace(case, **{key: defaults[key] for key in defaults if getattr(case, key) == "auto"})
 
 
 def _runs(
@@ -173,6 +179,9 @@ def _check_case(case: Case, folder: Path) -> None:
     _check_options(ModelOptions.from_keywords, case.build, "build")
     for key in case.bench.keys() & {"mode", "device"}:
         raise _Mistake(f"give {key} in the case itself, not under bench", "bench", key)
+    for key in ("mode", "device"):
+        if not getattr(case, key):
+            raise _Mistake(f"{key} is empty, so the case would never run", key)
     if (case.input and case.inputs) or (case.expected and case.expected_outputs):
         raise _Mistake("give a file for the only tensor, or files by name, not both")
     if (case.expected or case.expected_outputs) and not (case.input or case.inputs):

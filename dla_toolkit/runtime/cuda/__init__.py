@@ -1,9 +1,9 @@
 """CUDA for the runtime and for users, on cuda-python, which loads on first use. Public as dla_toolkit.cuda."""
 
 from dla_toolkit.runtime.cuda.driver import Device, DeviceInfo, Versions, device_count, error_for, profiling, versions
+from dla_toolkit.runtime.cuda.gpu_array import GpuArray
 from dla_toolkit.runtime.cuda.memory import (
     DeviceBuffer,
-    GpuArray,
     GrowableBuffer,
     ManagedBuffer,
     MirroredBuffer,

@@ -10,7 +10,7 @@ from typing import Any
 from dla_toolkit.errors import DeviceError, InputError
 from dla_toolkit.packing import check_writable, is_gpu_array, type_name
 from dla_toolkit.runtime.cuda.driver import INVALID_VALUE, Device, api, call
-from dla_toolkit.runtime.cuda.memory import (
+from dla_toolkit.runtime.cuda.gpu_array import (
     NO_SYNCHRONIZATION,
     GpuArray,
     GpuView,

@@ -6,7 +6,6 @@ import math
 import operator
 import threading
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,11 @@ from dla_toolkit.loadable.manifest import NCHW_AXES, NHWC_AXES, check_scale
 from dla_toolkit.loadable.preprocess import Normalization
 from dla_toolkit.packing import FLOAT_TYPES, check_real_type, standard_packer, type_name
 from dla_toolkit.runtime.cuda.driver import Device
+from dla_toolkit.runtime.cuda.geometry import ELEMENT_TYPES, Geometry, KernelSpec
+from dla_toolkit.runtime.cuda.gpu_array import GpuView
 from dla_toolkit.runtime.cuda.interop import StreamWork
-from dla_toolkit.runtime.cuda.kernel import ELEMENT_TYPES, WIDEST_ACCESS, Geometry, Kernel, KernelSpec, Launch
-from dla_toolkit.runtime.cuda.memory import GpuView
+from dla_toolkit.runtime.cuda.kernel import WIDEST_ACCESS, Kernel, Launch
+from dla_toolkit.runtime.cuda.memory import array_interface, as_ndarray
 from dla_toolkit.runtime.cuda.streams import Graph, Stream, StreamLike
 from dla_toolkit.types import Array
 
@@ -155,8 +156,8 @@ def may_overlap(arrays: Sequence[GpuView]) -> bool:
 
 def footprint(array: GpuView) -> Array:
     """An ndarray at the same addresses, for NumPy's test of shared memory. Its values must never be touched."""
-    interface = {"version": 3, "shape": array.shape, "strides": array.strides, "data": (array.address, True)}
-    return np.asarray(SimpleNamespace(__array_interface__={**interface, "typestr": np.dtype(array.dtype).str}))
+    interface = array_interface(array.address, array.shape, array.dtype)
+    return as_ndarray(None, interface | {"strides": array.strides, "data": (array.address, True)})
 
 
 def download(work: StreamWork, array: Any, what: str) -> Array:

@@ -12,8 +12,8 @@ from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.layout import ELEMENT_BYTES, Layout
 from dla_toolkit.loadable.preprocess import Normalization
 from dla_toolkit.runtime.cuda.driver import Device
+from dla_toolkit.runtime.cuda.gpu_array import GpuView
 from dla_toolkit.runtime.cuda.kernel import THREADS, WIDEST_ACCESS, Kernel, Launch, constants, table, values_header
-from dla_toolkit.runtime.cuda.memory import GpuView
 from dla_toolkit.runtime.cuda.packing import footprint
 from dla_toolkit.types import Array
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from dla_toolkit.errors import DeviceError
 from dla_toolkit.runtime.cuda.driver import Device
-from dla_toolkit.runtime.cuda.memory import GpuArray, PinnedBuffer
+from dla_toolkit.runtime.cuda.gpu_array import GpuArray
+from dla_toolkit.runtime.cuda.memory import PinnedBuffer
 from dla_toolkit.runtime.cuda.streams import Event, Stream
 from dla_toolkit.runtime.guards import Tally
 from dla_toolkit.types import Array

@@ -1,5 +1,5 @@
 // Packs and unpacks one tensor. A DLA's shapes are fixed, so all geometry is constant: geometry.h, which
-// kernel.py writes, states it. A thread converts one tile, of kPixels pixels by kChannels channels.
+// geometry.py writes, states it. A thread converts one tile, of kPixels pixels by kChannels channels.
 #include "values.cuh"
 
 using Offset = long long;
