@@ -15,7 +15,7 @@ _FAULTY = [
 
 
 def silence_telemetry() -> None:
-    """Recent releases would report to their vendor, from threads that also abort a forked child at its exit."""
+    """Turn off ONNX Runtime's telemetry, whose threads also abort a forked child at its exit."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 

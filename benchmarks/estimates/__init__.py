@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.estimates.networks import network
 from dla_toolkit.compiler import pipeline
-from dla_toolkit.compiler.estimating import foreseen_layers
+from dla_toolkit.compiler.estimating import predicted_layers
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.timing.fit import Measurement, fit
 from dla_toolkit.compiler.timing.model import LEAST, MOST, Clocks, Parameters, WorkTable
@@ -41,7 +41,7 @@ def compiled(name: str, batch: int, precision: str, fp16_layers: str, sparse: bo
     output_format = "chw16" if fp16_layers or precision == "fp16" else "chw32"
     options = dataclasses.replace(options, output_format=output_format, sparse=sparse, speedups=False)
     job = pipeline.run(pipeline.Compilation(network(name, batch), options), until=pipeline.judge)
-    return WorkTable(foreseen_layers(job)), job.report.macs
+    return WorkTable(predicted_layers(job)), job.report.macs
 
 
 def published() -> list[Row]:

@@ -12,7 +12,7 @@ from dla_toolkit._util import files
 from dla_toolkit.compiler import pipeline, prepared
 from dla_toolkit.compiler.backends.base import Backend
 from dla_toolkit.compiler.backends.tensorrt import BuilderError
-from dla_toolkit.compiler.estimating import foreseen_layers
+from dla_toolkit.compiler.estimating import predicted_layers
 from dla_toolkit.compiler.frontend import ModelSource
 from dla_toolkit.compiler.frontend.pytorch import TorchModel, from_pytorch
 from dla_toolkit.compiler.options import ModelKeywords, ModelOptions
@@ -49,7 +49,7 @@ def check(
     findings, time = job.report.findings, None
     if job.report.fits_with_host and not as_is:
         with contextlib.suppress(InputError):  # Precisions that a build would refuse have no time.
-            time = time_range(foreseen_layers(job), choose_hardware())
+            time = time_range(predicted_layers(job), choose_hardware())
     if as_is and findings:
         job.as_is = False
         pipeline.partition(job)

@@ -35,7 +35,10 @@ _HOST_CURVE_VALUES = 0.7e6
 
 
 def _plausible() -> tuple[Clocks, Parameters]:
-    """Columns: the fitted parameters, each at either end of its range, and a slow and a fast core; at two clocks."""
+    """The plausible clocks and parameters.
+
+    Columns: the fitted parameters, each at either end of its range, and a slow and a fast core; at two clocks.
+    """
     ends = [FITTED._replace(**{name: getattr(end, name)}) for name in Parameters._fields for end in (LEAST, MOST)]
     for rates, delays in ((LEAST, MOST), (MOST, LEAST)):
         ends.append(rates._replace(pass_cycles=delays.pass_cycles, task_ms=delays.task_ms))

@@ -1,6 +1,5 @@
 """`estimate`: the time of a model, a prepared folder or a loadable, with no board and no calibration data."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from dla_toolkit._util.options import option_name
 from dla_toolkit.compiler import io_formats, pipeline, prepared
 from dla_toolkit.compiler.frontend import ModelSource
 from dla_toolkit.compiler.frontend.pytorch import TorchModel, from_pytorch
+from dla_toolkit.compiler.heads.rescaled import with_final_head
 from dla_toolkit.compiler.ir.serialization import serialize
 from dla_toolkit.compiler.options import ModelKeywords, ModelOptions
 from dla_toolkit.compiler.plan import HostGraph, Plan
@@ -53,14 +53,14 @@ def estimate(
         ready = prepared.load(source, options)
         return _of_plan(ready.plan, hardware_layers(ready.plan, ready.options), hardware)
     job = pipeline.run(pipeline.Compilation(source, ModelOptions.from_keywords(options)), until=pipeline.judge)
-    layers = foreseen_layers(job) if job.report or job.options.no_check else []
+    layers = predicted_layers(job) if job.report or job.options.no_check else []
     pipeline.assemble(job)
-    return _of_plan(job.float_plan, layers, hardware)
+    return _of_plan(with_final_head(job.float_plan), layers, hardware)
 
 
-def foreseen_layers(job: pipeline.Compilation) -> list[HardwareLayer]:
+def predicted_layers(job: pipeline.Compilation) -> list[HardwareLayer]:
     """A judged model's hardware layers, with the precisions and formats that a build gives before it sees data."""
-    plan = pipeline.foreseen_plan(job)
+    plan = pipeline.predicted_plan(job)
     if job.options.precision == "int8":
         fp16 = Fp16Constraints(plan, job.options).asked()
         plan.parts = [with_fp16_set(part, index, fp16) for index, part in enumerate(plan.dla_graphs)]
@@ -73,15 +73,13 @@ def stored_layers(loadable: Loadable) -> list[HardwareLayer]:
 
 
 def is_built(path: Path) -> bool:
-    """An ONNX file need not be named as one."""
+    """Whether the path is a loadable, and not an ONNX file, which need not be named as one."""
     return is_loadable(path) and (path.is_dir() or path.suffix == ".dla" or files.exists(manifest_path(path)))
 
 
 def _of_plan(plan: Plan, layers: list[HardwareLayer], hardware: Hardware) -> Estimate:
     hosts = [host_ms(serialize(part.model)) for part in plan.parts if isinstance(part, HostGraph)]
-    task = plan.interface.task
-    decodes = bool(task and task.head) and isinstance(plan.parts[-1], HostGraph)
-    return replace(estimate_of(layers, hardware, plan.jetpack, hosts), ends_in_decoding=decodes)
+    return estimate_of(layers, hardware, plan.jetpack, hosts, plan.interface.task)
 
 
 def _of_loadable(loadable: Loadable, hardware: Hardware, options: ModelKeywords) -> Estimate:
@@ -96,6 +94,4 @@ def _of_loadable(loadable: Loadable, hardware: Hardware, options: ModelKeywords)
         )
     parts = zip(loadable.manifest.parts, loadable.contents, strict=True)
     hosts = [host_ms(content) for part, content in parts if isinstance(part, HostPart)]
-    task = loadable.manifest.interface.task
-    decodes = bool(task and task.dla_head) and isinstance(loadable.manifest.parts[-1], HostPart)
-    return replace(estimate_of(layers, hardware, loadable.manifest.build.jetpack, hosts), ends_in_decoding=decodes)
+    return estimate_of(layers, hardware, loadable.manifest.build.jetpack, hosts, loadable.manifest.interface.task)

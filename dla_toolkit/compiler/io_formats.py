@@ -29,7 +29,7 @@ Side = Literal["input", "output"]
 
 
 def set_io_precisions(plan: Plan, options: ModelOptions) -> Plan:
-    """The first step, before quantizing: what the user asked for, else the precision of the layers next to it."""
+    """Give each input and output the precision that the user asked for, else that of the layers next to it."""
 
     def choose(graph: DlaGraph, binding: Binding, side: Side) -> Binding:
         asked = asked_format(plan, options, binding, side)
@@ -46,9 +46,10 @@ def set_io_precisions(plan: Plan, options: ModelOptions) -> Plan:
 
 
 def choose_formats(plan: Plan, options: ModelOptions) -> Plan:
-    """The second step, once precisions are final: dla_hwc4 where it is allowed, else the faster of the others.
+    """Give each input and output its format: dla_hwc4 where it is allowed, else the faster of the others.
 
-    dla_hwc4 needs no reformatting and lets the first convolution fill its steps, so it wins under any parameters.
+    Precisions must be final. dla_hwc4 needs no reformatting and lets the first convolution fill its steps, so it wins
+    under any parameters.
     """
 
     def choose(graph: DlaGraph, binding: Binding, side: Side) -> Binding:
@@ -66,7 +67,7 @@ def choose_formats(plan: Plan, options: ModelOptions) -> Plan:
 
 
 def check_pictures(plan: Plan) -> None:
-    """Preprocessing must suit the first input now, not at the first picture."""
+    """Refuse preprocessing that does not suit the first input: now, and not at the first picture."""
     interface, first = plan.interface, plan.interface.inputs[0]
     if not interface.preprocess:
         return
@@ -87,7 +88,7 @@ def check_pictures(plan: Plan) -> None:
 
 
 def announce_formats(plan: Plan) -> None:
-    """A line for each side and format."""
+    """Log a line for each side and format."""
     groups = collections.defaultdict(list)
     for graph in plan.dla_graphs:
         for side, bindings in (("Input", graph.inputs), ("Output", graph.outputs)):
@@ -100,7 +101,10 @@ def announce_formats(plan: Plan) -> None:
 
 
 def asked_format(plan: Plan, options: ModelOptions, binding: Binding, side: Side) -> IoFormat | None:
-    """The input format is about the model's inputs, where they reach a loadable at all."""
+    """The format that the user asked for this binding, if any.
+
+    The input format is about the model's inputs, where they reach a loadable at all.
+    """
     names = {tensor.name for tensor in plan.interface.inputs}
     first = plan.dla_graphs[0].inputs
     is_asked_of = side == "output" or binding.name in names or binding.name in (b.name for b in first)

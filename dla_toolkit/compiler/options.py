@@ -129,7 +129,7 @@ class ModelOptions:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "ModelOptions":
-        """None means the default."""
+        """The options that these keywords give. None means the default."""
         given = dict(keywords)
         for name, parse in _TEXT_FORMS.items():
             if not isinstance(given.get(name), Mapping | None):
@@ -205,7 +205,7 @@ class ModelOptions:
         return self.sram or DEFAULT_POOL_BYTES["sram"]
 
     def for_loadables(self, count: int) -> "ModelOptions":
-        """Several loadables share a core's SRAM, so by default each gets half, as TensorRT gives its subnetworks."""
+        """The options for a model of so many loadables. Several each get half the SRAM by default, as in TensorRT."""
         return replace(self, sram=self.sram_bytes // 2) if self.sram is None and count > 1 else self
 
     def with_on_host(self, nodes: Iterable[str]) -> "ModelOptions":
@@ -296,7 +296,7 @@ def _texts(name: str, value: Any) -> list[str]:
 
 
 def _escaped(name: str) -> str:
-    """As an item of a list on the command line."""
+    """The name as an item of a list on the command line."""
     return re.sub(r"[,\\]|^\s|\s$", r"\\\g<0>", name)
 
 
@@ -305,7 +305,7 @@ def _joined(value: Any, separator: str) -> str:
 
 
 def _named_values(items: Iterable[str], form: str) -> dict[str, str]:
-    """Split at the last colon, since tensor names contain colons."""
+    """The NAME:VALUE items as a dict. They are split at the last colon, since tensor names contain colons."""
     values: dict[str, str] = {}
     for name, colon, value in (item.rpartition(":") for item in items):
         if not name or not value:

@@ -125,10 +125,10 @@ def judge(job: Compilation) -> None:
     """Give the verdict. A format that an input cannot have is refused here too, so that `check` tells of it."""
     job.report = verdict.summarize(job.loaded, job.partitioning, job.options, job.target)
     if job.report:
-        foreseen_plan(job)
+        predicted_plan(job)
 
 
-def foreseen_plan(job: Compilation) -> Plan:
+def predicted_plan(job: Compilation) -> Plan:
     """The DLA parts of a judged model with their I/O precisions. It raises if an input cannot have its format."""
     parts = [subgraph.as_graph() for subgraph in job.partitioning.subgraphs]
     return io_formats.set_io_precisions(Plan(job.loaded.interface, [*parts], job.report.jetpack), job.options)
@@ -349,7 +349,7 @@ def resume(prepared: Prepared, backend: Backend, output: Path | None = None) -> 
 
 
 def without_unasked_samples(prepared: Prepared) -> Prepared:
-    """A folder of release 0.1.0 holds calibration samples as its examples."""
+    """The prepared model without the calibration samples that release 0.1.0 stored as its examples."""
     holds_samples = not prepared.records.accuracy and prepared.options.calibration_data is not None
     if prepared.examples and holds_samples and not prepared.options.store_examples:
         prepared.examples = golden.without_samples(prepared.plan, prepared.examples)

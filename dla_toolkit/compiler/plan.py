@@ -51,7 +51,7 @@ class Plan:
     reordered: dict[str, str] = field(default_factory=dict)
     """Likewise, where the values are in another order: good for ranges only."""
     sources: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """For a tensor that a rewrite for time made, the earlier ones whose values it holds, or some: for ranges too."""
+    """For a tensor that a speed rewrite made, the earlier ones whose values it holds, or some: for ranges too."""
 
     @property
     def dla_graphs(self) -> list[DlaGraph]:

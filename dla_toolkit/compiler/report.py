@@ -185,7 +185,7 @@ class CheckReport:
 
     @property
     def _share(self) -> str:
-        """Rounded down, so that 100% means all."""
+        """The DLA's share of the work, rounded down so that 100% means all."""
         return f"{math.floor(self.dla_mac_fraction * 10_000) / 100:g}%"
 
     def _figures(self) -> Iterator[tuple[str, str]]:

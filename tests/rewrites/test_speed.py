@@ -1,4 +1,4 @@
-"""The rewrites for time: each is exact and legal, made only where it wins, and leaves scales and patterns working."""
+"""The speed rewrites: each is exact and legal, made only where it wins, and leaves scales and patterns working."""
 
 import numpy as np
 import onnx_ir as ir

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import dla_toolkit
@@ -173,3 +174,13 @@ def test_a_detectors_decoding_is_not_charged_to_predictor(tmp_path):
         assert "Predictor skips it" in str(found)
     net, output = small(on_host=True)
     assert not dla_toolkit.estimate(net.model(output), allow_host=True).ends_in_decoding
+
+
+def test_a_tail_that_computes_the_head_is_charged_to_predictor(tmp_path):
+    model = yolov8(tmp_path / "detector.onnx")
+    last = [node.name for node in ir.load(model).graph if node.op_type == "Conv"][-1]
+    options = {"allow_host": True, "layer_precision": {last: "fp32"}}
+    built = dla_toolkit.build_loadable(model, target="virtual", **options)
+    assert built.manifest.interface.task.head
+    assert not dla_toolkit.estimate(built).ends_in_decoding
+    assert not dla_toolkit.estimate(model, **options).ends_in_decoding

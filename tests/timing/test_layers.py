@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dla_toolkit.compiler import pipeline
-from dla_toolkit.compiler.estimating import foreseen_layers
+from dla_toolkit.compiler.estimating import predicted_layers
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.timing.model import FITTED, LEAST, MOST, Clocks, HardwareLayer, Parameters, WorkTable
 from dla_toolkit.errors import InputError
@@ -16,7 +16,7 @@ def layers_of(model, precision="int8", **options):
     if "layer_precision" not in options:
         options = {"input_format": blocked, "output_format": blocked, **options}
     job = pipeline.Compilation(model, ModelOptions(precision=precision, **options))
-    return foreseen_layers(pipeline.run(job, until=pipeline.judge))
+    return predicted_layers(pipeline.run(job, until=pipeline.judge))
 
 
 def operators(layers):

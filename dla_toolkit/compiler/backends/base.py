@@ -35,7 +35,7 @@ class Backend(Protocol):
     """A compiler of DLA parts."""
 
     def describe(self) -> Toolchain:
-        """What it is, found out once. Raises MachineError if it cannot compile."""
+        """The backend's toolchain, found out once. Raises MachineError if it cannot compile."""
 
     def compile(self, part: DlaGraph, options: ModelOptions, jetpack: str) -> bytes:
         """The part's loadable. The part is left as it is."""
@@ -100,7 +100,7 @@ def compile_part(part: DlaGraph, options: ModelOptions, jetpack: str, backend: B
 
 
 def require_legal(plan: Plan, options: ModelOptions, toolchain: Toolchain) -> None:
-    """Refuses a plan that breaks the rules, unless there is a TensorRT to have the last word."""
+    """Refuse a plan that breaks the rules, unless there is a TensorRT to have the last word."""
     for graph in plan.dla_graphs if not (options.no_check and toolchain.tensorrt) else ():
         _require_legal(graph, options, plan.jetpack, toolchain)
 

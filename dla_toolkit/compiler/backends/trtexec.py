@@ -35,7 +35,7 @@ def trtexec_files(parts: Mapping[str, DlaGraph], scales: Mapping[str, float], je
 
 
 def _fp16_names(model: ir.Model, part: DlaGraph) -> Iterator[str]:
-    """trtexec gives commas, colons and stars a meaning, so a layer with an odd name gets another."""
+    """The names of the FP16 layers. An odd one is changed, since trtexec gives commas, colons and stars a meaning."""
     editor = Editor(model)
     for node in model.graph:
         if int8_policy(part).of(node) == "fp16":

@@ -71,12 +71,12 @@ class PlanRunner:
         return tensors
 
     def __call__(self, feeds: Feeds, hook: Hook | None = None) -> dict[str, Array]:
-        """The same by name."""
+        """The tensors of `run`, by name."""
         return self.by_name(self.run(feeds, hook))
 
     @staticmethod
     def by_name(tensors: Mapping[Key, Array]) -> dict[str, Array]:
-        """A part's input or output is the array between parts, not the DLA's NCHW tensor."""
+        """The tensors keyed by name. A part's input or output is the array between parts, not the DLA's NCHW tensor."""
         inner = {name_of(key): array for key, array in tensors.items() if isinstance(key, ir.Value)}
         return inner | {key: array for key, array in tensors.items() if isinstance(key, str)}
 

@@ -40,7 +40,7 @@ class OrtSession:
         self._session = open_session(proto.SerializeToString(), exact_qdq=True, frugal=True)
 
     def __call__(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """Feeds that the model does not take are ignored."""
+        """The outputs by name. Feeds that the model does not take are ignored."""
         inputs = {name: np.asarray(feeds[name], dtype, order="C") for name, dtype in self._types.items()}
         try:
             return dict(zip(self._names, self._session.run(None, inputs | self._weights), strict=True))

@@ -90,7 +90,10 @@ def load_model(source: ModelSource, options: ModelOptions, *, keep_qdq: bool = F
 
 
 def _with_implied_preprocess(interface: Interface, options: ModelOptions, picture: ir.Value | None) -> Interface:
-    """A white level describes the user's files, so alone it does not displace what the model's metadata says."""
+    """The interface with the preprocessing that the metadata implies, unless the options state one.
+
+    A white level describes the user's files, so alone it does not displace what the model's metadata says.
+    """
     if options.states_preprocessing:
         return interface
     implied = with_implied_preprocess(replace(interface, preprocess=None))
@@ -101,7 +104,7 @@ def _with_implied_preprocess(interface: Interface, options: ModelOptions, pictur
 
 
 def _is_divided_by_255(picture: ir.Value) -> bool:
-    """People add that step to an export, and its metadata stays as it was."""
+    """Whether the graph scales its own pixels. People add that step, and leave the metadata as it was."""
     while moved := sole_consumer(picture, *PACKING):
         picture = moved.outputs[0]
     node = sole_consumer(picture, "Mul", "Div")
@@ -114,7 +117,7 @@ def _batch(shape: ir.Shape | None) -> int | None:
 
 
 def _reconcile(output: ir.Value, declared: ir.Shape | None, exported_batch: int | None, batch: int | None) -> None:
-    """An output that had the exported batch must have the new one. One of unknown rank has the declared rank."""
+    """Refuse an output that has kept the exported batch, and give one of unknown rank its declared rank."""
     if exported_batch and batch != exported_batch == _batch(declared) == _batch(output.shape):
         raise InputError(f"Output {output.name!r} keeps its batch of {exported_batch}, not {batch}. {EXPORT_AT_SHAPE}")
     if output.shape is None and declared is not None:
@@ -122,7 +125,7 @@ def _reconcile(output: ir.Value, declared: ir.Shape | None, exported_batch: int 
 
 
 def _describe(value: ir.Value, declared_type: ir.DataType | None) -> Tensor:
-    """The declared type counts where we widened it, or inferred none."""
+    """The manifest's entry for an input or output. The declared type counts where we widened it, or inferred none."""
     dtype = declared_type if declared_type and value.dtype in (None, io_tensors.widened(declared_type)) else value.dtype
     dtype = ir.DataType.FLOAT if dtype in (None, ir.DataType.BFLOAT16) else dtype
     is_tensor = value.type is None or isinstance(value.type, ir.TensorType)

@@ -110,7 +110,7 @@ def _meets_table(node: ir.Node) -> bool:
 
 
 def _resizes_input(node: ir.Node) -> bool:
-    """A model that first resizes its input is meant for any size."""
+    """Whether the node resizes the model's own input, as one does that is meant for any size."""
     value = query.behind(query.operand(node), *ops.PACKING)
     return value.is_graph_input() and len(value.consumers()) == 1
 
@@ -121,7 +121,10 @@ def _is_global(pool: ir.Node) -> bool:
 
 
 def _lost_same_padding(old: ir.Node, new: ir.Node) -> bool:
-    """Converters from TensorFlow write SAME padding as numbers. Only uneven ones are known to be meant so."""
+    """Whether the pads were SAME padding for the old size, and are not for the new.
+
+    Converters from TensorFlow write SAME padding as numbers. Only uneven ones are known to be meant so.
+    """
 
     def is_same(node: ir.Node) -> bool:
         window = query.window(node)

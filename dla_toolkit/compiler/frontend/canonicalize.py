@@ -165,7 +165,10 @@ class _Sweep:
         return node.inputs[0] if node.op_type == "Identity" or is_same_type else None
 
     def _element(self, node: ir.Node) -> ir.Value | None:
-        """PyTorch writes `chunk` and `split` as a sequence, from which it then takes each piece."""
+        """The tensor that a SequenceAt takes, if known.
+
+        PyTorch writes `chunk` and `split` as a sequence, from which it then takes each piece.
+        """
         source, position = made_by(node.inputs[0], "SequenceConstruct", "SplitToSequence"), constant(node.inputs[1])
         if source is None or position is None:
             return None
@@ -181,7 +184,7 @@ class _Sweep:
         return self.editor.add("Slice", source.inputs[0], [starts[index]], [end], [axis])
 
     def _take_branch(self, node: ir.Node) -> None:
-        """Its nodes go after the If, where the sweep comes to them next."""
+        """Replace an If whose condition is constant by its branch, which the sweep comes to next."""
         condition = constant(node.inputs[0])
         branch = node.attributes["then_branch" if condition else "else_branch"].as_graph()
         nodes, results, weights = list(branch), list(branch.outputs), list(branch.initializers.values())
@@ -230,7 +233,7 @@ class _Sweep:
 
 
 def _give_weights_a_node(editor: Editor, graph: ir.Graph) -> None:
-    """Parts are made of nodes, so an output that is a weight needs one."""
+    """Put an Identity before each output that is a weight, since parts are made of nodes."""
     editor.graph, editor.place = graph, None
     for index, value in enumerate(graph.outputs):
         if is_constant(value):
@@ -239,7 +242,7 @@ def _give_weights_a_node(editor: Editor, graph: ir.Graph) -> None:
 
 
 def _name_skipped_outputs(editor: Editor, graph: ir.Graph) -> None:
-    """Tensors go by name, so an optional output that is left out before another, as of a GRU, needs one."""
+    """Name each optional output that is left out before another, as of a GRU: tensors go by name."""
     for node in graph:
         last = max((index for index, value in enumerate(node.outputs) if value.name), default=0)
         node.resize_outputs(last + 1)

@@ -14,7 +14,7 @@ _PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Clip"
 
 
 def unfuse(model: ir.Model) -> None:
-    """Change a float32 model in place. Each node's result keeps its name."""
+    """Replace the fused operators of a float32 model, in place. Each node's result keeps its name."""
     nodes = list(filter(_has_spelling, model.graph))
     if not nodes or any(value.dtype == ir.DataType.DOUBLE for value in model.graph.inputs):
         return
@@ -29,7 +29,7 @@ def unfuse(model: ir.Model) -> None:
 
 
 def _has_spelling(node: ir.Node) -> bool:
-    """ONNX Runtime also fuses activations that the standard has dropped."""
+    """Whether standard operators can stand for it. ONNX Runtime also fuses some that the standard has dropped."""
     is_known = node.domain == _DOMAIN and node.op_type in _SPELLINGS
     return is_known and onnx.defs.has(node.attributes.get_string("activation") or "Identity")
 
@@ -47,7 +47,7 @@ def _gelu(editor: Editor, node: ir.Node) -> ir.Value:
 
 
 def _quick_gelu(editor: Editor, node: ir.Node) -> ir.Value:
-    """With an alpha of 1, this is how every SiLU is saved."""
+    """x * Sigmoid(alpha * x). With an alpha of 1, this is how every SiLU is saved."""
     x, alpha = operand(node), node.attributes.get_float("alpha", 1.702)
     return editor.add("Mul", x, editor.add("Sigmoid", x if alpha == 1 else editor.add("Mul", x, alpha)))
 

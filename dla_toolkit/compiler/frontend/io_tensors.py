@@ -21,7 +21,7 @@ _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def declared_shape(value: ir.Value) -> tuple[int | None, ...] | None:
-    """Exporters write an open dimension as a name, as nothing, as -1 or as 0."""
+    """The shape with None for each open dimension, which exporters write as a name, as nothing, as -1 or as 0."""
     if value.shape is None:
         return None
     return tuple(side if isinstance(side, int) and side > 0 else None for side in value.shape)
@@ -70,7 +70,9 @@ def changed_batches(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> dic
 
 
 def _change_batch(editor: Editor, sources: set[ir.Value], old: int, new: int) -> None:
-    """Exporters write a fixed batch into the target of each Reshape and the sizes of each Resize that follow.
+    """Change the batch in the shapes that follow these inputs.
+
+    Exporters write a fixed batch into the target of each Reshape and the sizes of each Resize that follow.
 
     While the samples lie one after another, the first axis grows with the batch, even if it has merged with others.
     This is a guess at the model's meaning, which `equivalence.check_batch` then tests.
@@ -105,7 +107,7 @@ def _given(value: ir.Value, shape: Sequence[int], notices: list[str]) -> list[in
 
 
 def _completed(value: ir.Value, symbols: Mapping[object, int], notices: list[str]) -> list[int]:
-    """A named dimension that is fixed on one input is fixed on all."""
+    """The input's shape with its open dimensions filled in. One that is fixed on one input is fixed on all."""
     name, stated = name_of(value), declared_shape(value)
     if stated is None or value.shape is None:
         raise InputError(f"Input {name!r} has no shape. Give one, as in {option('shape', name + ':1x3x224x224')}.")
@@ -135,7 +137,7 @@ def find_tensors(graph: ir.Graph, names: Iterable[str]) -> list[ir.Value]:
 
 
 def set_outputs(model: ir.Model, outputs: Sequence[ir.Value]) -> None:
-    """Each is listed once, and whatever they do not need goes."""
+    """Make these the model's outputs, each listed once, and remove whatever they do not need."""
     model.graph.outputs[:] = list(dict.fromkeys(outputs))
     RemoveUnusedNodesPass()(model)
 
@@ -145,7 +147,7 @@ def widened(dtype: ir.DataType) -> ir.DataType:
 
 
 def widen(model: ir.Model) -> None:
-    """Half-precision weights, casts, inputs and outputs become float32. The weights' values do not change."""
+    """Make half-precision weights, casts, inputs and outputs float32. The weights' values do not change."""
     for graph in model.graphs():
         for value in graph.initializers.values():
             if value.dtype in _HALVES and value.const_value is not None:

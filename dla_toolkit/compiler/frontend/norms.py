@@ -84,7 +84,7 @@ def _of(last: ir.Node, centred: ir.Value, deviation: ir.Value) -> _SpeltOut | No
 
 
 def _centring(value: ir.Value) -> tuple[ir.Value, Shape] | None:
-    """For x - mean(x), x and the axes."""
+    """The x and the axes of a value that is x - mean(x)."""
     less = made_by(value, "Sub")
     mean = made_by(less.inputs[1], "ReduceMean") if less else None
     if less is None or mean is None or mean.inputs[0] is not less.inputs[0] or not (axes := _axes(mean)):
@@ -93,7 +93,7 @@ def _centring(value: ir.Value) -> tuple[ir.Value, Shape] | None:
 
 
 def _axes(mean: ir.Node) -> Shape:
-    """Empty unless it keeps the dimensions of a static shape."""
+    """The axes of a ReduceMean. Empty unless it keeps the dimensions of a static shape."""
     shape = static_shape(mean.inputs[0])
     if not shape or mean.version or not attribute(mean, "keepdims"):
         return ()

@@ -100,7 +100,7 @@ def _upgrade_resize(editor: Editor, node: ir.Node, opset: int) -> None:
 
 
 def _upgrade_softmax(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """It used to span every axis from `axis` on."""
+    """Upgrade a Softmax from before opset 13, which spanned every axis from `axis` on."""
     data, axis = operand(node), node.attributes.get_int("axis", 1)
     shape = static_shape(data)
     if shape is not None:
@@ -134,7 +134,7 @@ def _takes_types(node: ir.Node, opset: int) -> bool:
 
 
 def _type_text(value: ir.Value) -> str:
-    """As ONNX's schemas write it."""
+    """The value's type as ONNX's schemas write it."""
     tensor = f"tensor({str(value.dtype).lower()})"
     return f"seq({tensor})" if isinstance(value.type, ir.SequenceType) else tensor
 
@@ -145,7 +145,7 @@ def _is_valid_in(node: ir.Node, opset: int) -> bool:
 
 
 def _drop_idle_attributes(node: ir.Node, opset: int, older: int) -> None:
-    """Those that the older opset lacks, and that say nothing."""
+    """Remove the attributes that the older opset lacks, where they have no effect."""
     stated = onnx.defs.get_schema(node.op_type, opset).attributes
     for name in node.attributes.keys() - onnx.defs.get_schema(node.op_type, older).attributes.keys():
         default = stated[name].default_value
@@ -166,7 +166,7 @@ def _downgrade_reduction(editor: Editor, node: ir.Node) -> bool:
 
 
 def _downgrade_split(editor: Editor, node: ir.Node) -> bool:
-    """With a static shape, canonicalization writes out the sizes."""
+    """Drop `num_outputs` if the shape is static, since canonicalization then writes out the sizes."""
     if static_shape(node.inputs[0]) is not None:
         node.attributes.pop("num_outputs", None)
     return True

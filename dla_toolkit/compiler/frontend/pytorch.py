@@ -67,7 +67,10 @@ def _is_pytorch(model: Any) -> bool:
 
 
 def _is_a(model: Any, package: str, *classes: str) -> bool:
-    """By name, so that nothing is imported, and a release that lacks one of the classes does no harm."""
+    """Whether the model is an instance of one of the package's classes.
+
+    By name, so that nothing is imported, and a release that lacks one of the classes does no harm.
+    """
     return any(each.__module__.startswith(f"{package}.") and each.__name__ in classes for each in type(model).__mro__)
 
 
@@ -162,7 +165,7 @@ def _to_onnx(program: Any) -> onnx.ModelProto:
 
 
 def _refuse_training(program: Any) -> None:
-    """A program has its mode baked in, and the conversion to ONNX would not tell."""
+    """Refuse a program that was exported in training mode, which the conversion to ONNX would not tell."""
     import torch
 
     graphs = (each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
@@ -182,7 +185,10 @@ def _refuse_training(program: Any) -> None:
 
 
 def _refuse_state(program: Any) -> None:
-    """ONNX would keep a buffer at its present value. `program` is functional, so it lists the ones that change."""
+    """Refuse a program whose result depends on a buffer that each call changes.
+
+    ONNX would keep a buffer at its present value. `program` is functional, so it lists the ones that change.
+    """
     signature = program.graph_signature
     changing = set(signature.buffers_to_mutate.values())
     sources = {name: buffer for name, buffer in signature.inputs_to_buffers.items() if buffer in changing}

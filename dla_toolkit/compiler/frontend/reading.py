@@ -32,7 +32,10 @@ def label_of(source: ModelSource) -> str:
 
 
 def read_model(source: ModelSource) -> ir.Model:
-    """Local functions are inlined, weights are initializers and no inputs, and every node has a name of its own."""
+    """A private, sorted copy of the model.
+
+    Local functions are inlined, weights are initializers and no inputs, and every node has a name of its own.
+    """
     label = label_of(source)
     folder = Path(source).parent if is_path(source) else None
     try:
@@ -87,7 +90,7 @@ def _check_node_count(count: int, label: str) -> None:
 
 
 def _inlined_size(model: ir.Model, body: ir.Graph | ir.Function, sizes: dict[ir.OperatorIdentifier, int]) -> int:
-    """Counted before inlining, since a few nested functions can stand for billions of nodes."""
+    """The count of nodes after inlining. A few nested functions can stand for billions."""
     calls = [node.op_identifier() for node in body.all_nodes()]
     for call in calls:
         if call in model.functions and call not in sizes:
@@ -106,7 +109,10 @@ def _check_opset(model: ir.Model, label: str) -> None:
 
 
 def _load_constants(model: ir.Model, folder: Path | None) -> None:
-    """Nothing may refer to the file's protobuf afterwards: that would keep a second copy of the weights alive."""
+    """Read every constant into a plain array.
+
+    Nothing may refer to the file's protobuf afterwards: that would keep a second copy of the weights alive.
+    """
     total = 0
 
     def load(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -169,7 +175,7 @@ def _read_external(tensor: ir.ExternalTensor, folder: Path | None) -> ir.TensorP
 
 
 def _name_nodes(model: ir.Model) -> None:
-    """A name that is missing or repeated is made from the operator and the tensor it writes, which a user can find."""
+    """Replace each missing or repeated name by the operator and the tensor it writes, which a user can find."""
     nodes = list(model.graph.all_nodes())
     stated = {name_of(node) for node in nodes}
     seen: set[str] = set()
@@ -186,7 +192,7 @@ def _name_nodes(model: ir.Model) -> None:
 
 
 def _without_comments(model: ir.Model) -> ir.Model:
-    """They hold the author's paths, in any encoding. The model's own metadata, such as class names, stays."""
+    """The model without its doc strings, which hold the author's paths. Metadata such as class names stays."""
     ClearMetadataAndDocStringPass()(model)
     for graph in model.graphs():
         graph.name = "graph"

@@ -37,7 +37,7 @@ class Rescaled(NamedTuple):
 
 
 def rescale_for_fp16(plan: Plan, peaks: Mapping[str, Peak]) -> Rescaled:
-    """Leaves `plan` as it is. A loadable's inputs and outputs, and what a Sigmoid or Clip reads, cannot be rescaled."""
+    """A rescaled copy of the plan. A loadable's inputs and outputs, and what a Sigmoid or Clip reads, stay."""
     result = Rescaled(dataclasses.replace(plan, parts=list(plan.parts)), dict(peaks), [])
     if all(_factor(peak.magnitude) == 1 for peak in peaks.values()):
         return result

@@ -42,7 +42,7 @@ class Scan:
     kept: list[tuple[str, Feeds]] = field(default_factory=list)
 
     def add(self, plan: Plan, samples: Iterable[tuple[str, Feeds]]) -> None:
-        """Reads the samples once, and in constant memory."""
+        """Take the peaks of these samples, which are read once and in constant memory."""
         watched = [value for part in plan.dla_graphs for value in _can_overflow(part)]
         run = PlanRunner(plan, list(map(name_of, watched))).run
         spread: list[tuple[str, Feeds]] = []

@@ -114,7 +114,7 @@ def _table_in(tail: _Tail) -> ir.Value | None:
 
 
 def _is_decoded(value: ir.Value, tail: _Tail) -> bool:
-    """Older heads join their raw levels first, and split them again to decode."""
+    """Whether a Sigmoid lies behind the value. Older heads join their raw levels first, and decode later."""
     return any(node.op_type == "Sigmoid" for node in _Tail(tail.model, value).nodes)
 
 

@@ -17,7 +17,7 @@ def permutation(transpose: ir.Node) -> tuple[int, ...]:
 
 
 def keeps_flat_order(node: ir.Node) -> bool:
-    """True of every kind of Reshape, and of a Transpose that moves only dimensions of 1."""
+    """Whether it is any kind of Reshape, or a Transpose that moves only dimensions of 1."""
     if node.op_type != "Transpose":
         return node.op_type in RESHAPES
     shape = static_shape(node.inputs[0])

@@ -68,7 +68,7 @@ class Editor:
         return self.initializer(ir.Tensor(array), hint)
 
     def initializer(self, tensor: ir.TensorProtocol, hint: str) -> ir.Value:
-        """Unlike `constant`, keeps the type as it is."""
+        """Add a tensor as an initializer. Unlike `constant`, this keeps its type."""
         tensor.name = self.fresh_name(hint)
         value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.graph.register_initializer(value)
@@ -92,7 +92,7 @@ class Editor:
         outputs: int = 1,
         version: int | None = None,
     ) -> ir.Node:
-        """`version` is for an operator that is newer than the model's opset."""
+        """Add a node. `version` is for an operator that is newer than the model's opset."""
         name = self.fresh_name(f"{origins(self.place)[0]}/{op_type}" if self.place else op_type)
         values = [self._value(item, f"{name}_input{index}") for index, item in enumerate(inputs)]
         while values and values[-1] is None:
@@ -217,7 +217,7 @@ class Editor:
 
 
 def _as_attributes(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Lists of integers are typed here: onnx-ir takes longer over one than over the rest of a node."""
+    """The attributes with lists of integers typed: onnx-ir takes longer over one than over the rest of a node."""
     return {
         name: ir.AttrInt64s(name, value)
         if isinstance(value, list | tuple) and value and all(type(each) is int for each in value)

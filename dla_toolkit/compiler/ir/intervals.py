@@ -138,7 +138,10 @@ def _rising(function: Callable[[Array], Array]) -> Callable[[Interval], Interval
 
 
 def _trained(node: ir.Node, x: Interval) -> Interval:
-    """Each result is a bias, plus some positive and some negative weights times numbers of `x`."""
+    """The interval of a convolution, matrix product or BatchNormalization.
+
+    Each result is a bias, plus some positive and some negative weights times numbers of `x`.
+    """
     if x == UNBOUNDED or not has_constant_parameters(node):
         return UNBOUNDED
     weights, bias = np.asarray(constant(node.inputs[1])), constant(optional_input(node, 2))

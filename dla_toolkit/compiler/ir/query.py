@@ -67,13 +67,13 @@ def large_weights(graph: ir.Graph) -> dict[ir.Value, Array]:
 
 
 def free_dead_copies(graph: ir.Graph) -> None:
-    """Call before copying a large model's weights: graphs are cyclic, so earlier copies linger until a collection."""
+    """Collect garbage before a large model's weights are copied: graphs are cyclic, so earlier copies linger."""
     if sum(map(size, graph.initializers.values())) >= _WORTH_COLLECTING:
         gc.collect()
 
 
 def name_of(item: ir.Value | ir.Node) -> str:
-    """Whatever is in a graph has a name, though onnx-ir's types allow None."""
+    """The name, which whatever is in a graph has, though onnx-ir's types allow None."""
     return item.name or ""
 
 
@@ -210,9 +210,9 @@ def same_padding_is_negative(node: ir.Node) -> bool:
 
 
 def window(node: ir.Node) -> Window:
-    """Fills in defaults, and works out the pads that `auto_pad` or `output_shape` stand for. Needs static shapes.
+    """The node's geometry, with defaults filled in and `auto_pad` or `output_shape` turned into pads.
 
-    SAME padding is never negative, as in TensorFlow, whose term it is.
+    It needs static shapes. SAME padding is never negative, as in TensorFlow, whose term it is.
     """
     stated, mode = _stated_window(node), attribute(node, "auto_pad")
     if not mode.startswith("SAME") and "output_shape" not in node.attributes:
@@ -285,7 +285,7 @@ def macs(node: ir.Node) -> int:
 
 
 def _einsum_macs(node: ir.Node) -> int:
-    """One for each value of the result and each value of the indices that are summed over."""
+    """An Einsum's multiply-accumulates: one for each value of the result and of the indices that are summed."""
     operands, _, kept = attribute(node, "equation").replace(" ", "").partition("->")
     first, second = operands.split(",")
     data, result = static_shape(node.inputs[0]), static_shape(node.outputs[0])

@@ -62,7 +62,7 @@ def _follow(plan: Plan, aliases: Mapping[str, str], reordered: Mapping[str, str]
 
 
 def _match_boundaries(plan: Plan, hosts: list[HostGraph]) -> None:
-    """Where a loadable meets the host, the host reshapes, so that both ONNX files have the same tensor."""
+    """Let the host do the reshaping where it meets a loadable, so that both ONNX files have the same tensor."""
     outer = {tensor.name for tensor in plan.interface.inputs + plan.interface.outputs}
     uses = collections.Counter(b.name for graph in plan.dla_graphs for b in graph.inputs + graph.outputs)
 

@@ -116,9 +116,10 @@ class Boundary:
 
 
 def _through_a_reshape(editor: Editor, chain: list[ir.Node]) -> tuple[ir.Value, Nchw, list[ir.Node]] | None:
-    """For a transpose that splits an axis, as of anchors from channels: DLA reshapes, and packing transposes.
+    """The tensor and axes for an output whose transpose splits an axis, as anchors from channels.
 
-    The chain starts at the output. Axes that stay side by side merge, which must leave four.
+    The DLA reshapes, and packing transposes. The chain starts at the output. Axes that stay side by side merge, which
+    must leave four.
     """
     moving = [node for node in chain if node.op_type == "Transpose" and not keeps_flat_order(node)]
     if len(moving) != 1 or not _is_tensor(source := operand(chain[-1])) or source.producer() is None:
@@ -199,7 +200,7 @@ def _axes(tensor: ir.Value, chain: Sequence[ir.Node], *, inwards: bool) -> Nchw 
 
 
 def _merged(transpose: ir.Node) -> tuple[list[int], Shape]:
-    """Its permutation and its input's shape, with the axes that stay side by side as one."""
+    """A Transpose's permutation and input shape, with the axes that stay side by side as one."""
     shape, order = dims(transpose.inputs[0]), permutation(transpose)
     starts = [axis for before, axis in zip((None, *order), order, strict=False) if before != axis - 1]
     bounds = [*sorted(starts), len(shape)]

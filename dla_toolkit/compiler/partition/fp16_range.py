@@ -91,7 +91,7 @@ class _Chains:
         return intervals(self._graph, {})
 
     def _visit_activation(self, last: ir.Node) -> None:
-        """Its error is bounded, but not in proportion to a small result."""
+        """Flag an approximated activation before a division: its error is not in proportion to a small result."""
         if any(map(self._may_vanish, self._poles.get(last.outputs[0], ()))):
             self._causes[last] = limits.FP16_GUARD.finding(last, "the tail of its result")
             self._members[last] = None
@@ -164,7 +164,10 @@ class _Chains:
         return None
 
     def _is_fragile(self, chain: list[ir.Node]) -> bool:
-        """A square that is neither averaged nor divided by is an activation, and so one of the model's own tensors."""
+        """Whether the chain must run in float32.
+
+        A square that is neither averaged nor divided by is an activation, and so one of the model's own tensors.
+        """
         if len(chain) > 1 and any(map(_pole_operand, chain)):
             return True
         averaged = (operand(node) for node in chain if node.op_type in ops.AVERAGES)
@@ -186,7 +189,10 @@ def _pole_operand(node: ir.Node) -> ir.Value | None:
 
 
 def _keeps_degree(node: ir.Node) -> bool:
-    """A convolution does so only straight after a square, where it is a sum over channels."""
+    """Whether the node's result has the degree of its input.
+
+    A convolution does so only straight after a square, where it is a sum over channels.
+    """
     if node.op_type in ops.PRODUCTS:
         source = _root(operand(node)).producer()
         return source is not None and _is_square(source) and _reaches_root(node.outputs[0])
@@ -236,7 +242,7 @@ def _is_square(node: ir.Node) -> bool:
 
 
 def _expression(value: ir.Value | None, depth: int = _EXPRESSION_DEPTH) -> Hashable:
-    """Equal for tensors of equal magnitude. Exporters often compute x - mean once for each factor."""
+    """A key that is equal for tensors of equal magnitude. Exporters often compute x - mean once for each factor."""
     if value is None or query.is_constant(value):
         return None
     node = made_by(value, *ops.PACKING, "Abs", "Neg", "Mul", "Div", "Sub", *ops.AVERAGES) if depth else None
@@ -247,13 +253,13 @@ def _expression(value: ir.Value | None, depth: int = _EXPRESSION_DEPTH) -> Hasha
 
 
 def _starts_softmax(power: ir.Node) -> bool:
-    """The rewrites make a Softmax of it, which has no such tensors."""
+    """Whether the Exp starts a Softmax, which the rewrites make one layer of."""
     readers = power.outputs[0].consumers()
     return any(node.op_type == "Div" and made_by(node.inputs[1], "ReduceSum") in readers for node in readers)
 
 
 def _with_centring(chain: set[ir.Node]) -> set[ir.Node]:
-    """Adds the means of the chain's inputs, and their subtraction. A rounded mean would not cancel as it must."""
+    """The chain with the means of its inputs, and their subtraction. A rounded mean would not cancel as it must."""
 
     def inputs() -> set[ir.Value]:
         return {value for node in chain for value in activations(node) if value.producer() not in chain}
@@ -284,7 +290,7 @@ def _mean_of(value: ir.Value, sources: set[ir.Value]) -> list[ir.Node]:
 
 
 def _large_constants(graph: ir.Graph) -> Iterator[HostLayers]:
-    """Constants that become a tensor's values. Weights and operands are judged later, since rewrites can scale them."""
+    """The nodes that put a constant beyond FP16 into a tensor. Weights are judged once rewrites have scaled them."""
     for node in graph:
         numbers: list[Array | None] = []
         if node.op_type == "Concat" and node.outputs[0].dtype == ir.DataType.FLOAT:

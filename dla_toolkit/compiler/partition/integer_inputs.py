@@ -58,14 +58,14 @@ def wide_integers(graph: ir.Graph, *, has_data: bool) -> tuple[set[ir.Node], lis
 
 
 def _integer_range(value: ir.Value) -> Interval:
-    """Just 0 for a type that is no integer."""
+    """The range of the value's type, or just 0 if that is no integer."""
     if value.dtype is None or not value.dtype.is_integer():
         return Interval(0.0, 0.0)
     return Interval(float(value.dtype.min), float(value.dtype.max))
 
 
 def _likely_range(node: ir.Node, peak: float) -> Interval:
-    """An estimate, for random signs: bounds on a stack of convolutions are too loose to act on."""
+    """The likely range of the result, for random signs: bounds on a stack of convolutions are too loose to use."""
     if node.op_type not in ops.TRAINED:
         return result_interval(node, lambda value: Interval(-peak, peak))
     if not query.has_constant_parameters(node):

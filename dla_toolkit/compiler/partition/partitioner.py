@@ -106,7 +106,10 @@ class Partitioner:
         self._spellings = [] if as_is else find_activations(self._graph)
 
     def partition(self, decoding: Sequence[ir.Node] = ()) -> Partitioning:
-        """A model that needs the host at all has a detector's `decoding` there: few of its cells need it done."""
+        """The model in parts that all fit.
+
+        A model that needs the host at all has a detector's `decoding` there: few of its cells need it done.
+        """
         refused = {node for node in self._graph if not _has_fixed_form(node)}
         blockers = [finding for node in self._graph if node in refused for finding in self._why_not(node)]
         # All the rest is tried once as a whole, so that every blocker is listed, whatever ends up on the host.
@@ -141,7 +144,10 @@ class Partitioner:
         return set() if cache is None else {self._loaded.aliases.get(name, name) for name in read_cache(cache)}
 
     def _assign(self, refused: set[ir.Node]) -> list[Partition]:
-        """An activation stays whole: its inner tensors need not suit FP16. Those that go to the host join `refused`."""
+        """The partitions around the refused nodes.
+
+        An activation stays whole: its inner tensors need not suit FP16. Those that go to the host join `refused`.
+        """
         while True:
             partitions = assign(self._graph, refused, self._target.policy)
             place = {node: index for index, (nodes, _) in enumerate(partitions) for node in nodes}
@@ -151,7 +157,7 @@ class Partitioner:
             refused |= more
 
     def as_one_loadable(self) -> Partitioning:
-        """Whatever the rules say, so that TensorRT can judge. The outputs must have static shapes."""
+        """The whole model as one part, whatever the rules say, for TensorRT to judge. Its outputs must be static."""
         subgraph = self._try(tuple(self._graph), rewrite=all(map(_has_fixed_form, self._graph)))
         subgraph.boundary.force()
         # TensorRT is no judge of ranges: it would take such layers, and compute them wrongly.
@@ -159,7 +165,7 @@ class Partitioner:
         return Partitioning([subgraph], self._in_fp32().findings + wrong)
 
     def _in_fp32(self) -> HostLayers:
-        """What DLA could run, but must not: for the range of its numbers, or because the user says so."""
+        """The layers that DLA could run, but must not: for the range of their numbers, or because the user says so."""
         nodes, findings = beyond_fp16(self._graph, self._options, self._spellings)
         pinned = self._pinned_to_host()
         findings += [limits.FP32_LAYER.finding(node, "pinned to fp32") for node in pinned]
@@ -189,7 +195,7 @@ class Partitioner:
         return Partitioning(finished, sorted(dict.fromkeys(blockers), key=lambda finding: order.get(finding.node, 0)))
 
     def _by_batch(self, subgraph: CandidateSubgraph, blockers: list[Finding]) -> list[CandidateSubgraph]:
-        """A loadable has one batch size, so components that differ in it get one each. That counts as a blocker."""
+        """The subgraph, or its components if they differ in batch size. That counts as a blocker."""
         mixed = [finding for finding in subgraph.overall if finding.rule == limits.ONE_BATCH.code]
         apart = [self._try(tuple(component)) for component in components_of(subgraph.nodes)] if mixed else []
         if len(apart) < 2 or not all(component.fits for component in apart):
@@ -227,7 +233,10 @@ class Partitioner:
         return CandidateSubgraph(nodes, boundary, rewritten, target, *worded)
 
     def _guard_ranges(self, nodes: Nodes, graph: ir.Graph) -> tuple[Target, list[Finding]]:
-        """In INT8, a last Concat of unlike ranges stays in FP16, unless the user wants INT8 outputs. So does a norm."""
+        """The target with the layers that must stay in FP16, and the findings for those that cannot.
+
+        In INT8, a last Concat of unlike ranges stays in FP16, unless the user wants INT8 outputs. So does a norm.
+        """
         is_int8, asked = self._target.precision == "int8", self._options.io_format("output")
         concats, refusals = unlike_concats(nodes) if is_int8 else {}, []
         pinned = norms_and_sources(nodes)

@@ -95,7 +95,7 @@ def _earliest_levels(sources: dict[ir.Node, list[ir.Node]], host: set[ir.Node]) 
 
 
 def _postpone(levels: _Levels, readers: dict[ir.Node, list[ir.Node]]) -> None:
-    """A component that the host does not need yet joins the latest loadable that it can, so an earlier one may go."""
+    """Move each component that the host does not need yet to the latest loadable, so that an earlier one may go."""
     partitions = _dla_partitions(levels)
     for partition in reversed(partitions[:-1]):
         for component in components_of(partition):
@@ -117,7 +117,7 @@ def tail(partition: Sequence[ir.Node]) -> list[ir.Node]:
 def _loose_ends(
     levels: _Levels, sources: dict[ir.Node, list[ir.Node]], readers: dict[ir.Node, list[ir.Node]]
 ) -> set[ir.Node]:
-    """What is better done by the host that is next to it: reshaping, and the start of a decoding that it finishes.
+    """The nodes that the host next to them does better: reshaping, and the start of a decoding that it finishes.
 
     So a detector is cut at its last convolutions, where every tensor still has one range and suits INT8.
     """
@@ -161,7 +161,10 @@ class _Crossings:
         self._gain = functools.cache(self._gain_of)
 
     def not_worth_it(self, levels: _Levels) -> set[ir.Node]:
-        """The heaviest component stays in any case: a model with no loadable is not ours to run."""
+        """The nodes that had better move to the host.
+
+        The heaviest component stays in any case: a model with no loadable is not ours to run.
+        """
         partitions = [tuple(nodes) for nodes in _dla_partitions(levels)]
         components = [tuple(component) for partition in partitions for component in components_of(partition)]
         if not components:
@@ -213,7 +216,10 @@ class _Crossings:
 
 
 def cut(model: ir.Model, nodes: Sequence[ir.Node]) -> ir.Model:
-    """A copy that shares only the weights' arrays. The model's own inputs and outputs come first, in its order."""
+    """These nodes as a model.
+
+    A copy that shares only the weights' arrays. The model's own inputs and outputs come first, in its order.
+    """
     graph = model.graph
     rank = {value: index for index, value in enumerate((*graph.inputs, *graph.outputs))}
     inputs, outputs = (sorted(side, key=lambda value: rank.get(value, len(rank))) for side in boundary_of(nodes))

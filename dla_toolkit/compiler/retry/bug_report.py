@@ -35,7 +35,10 @@ _STRUCTURAL_INPUTS = {"Pad": (1, 3), "Reshape": (1,), "Resize": (1, 2, 3), "Slic
 
 
 def can_hide(nodes: Iterable[ir.Node]) -> bool:
-    """`no_check` lets any operator through, and an unknown one may hold weights and names in its attributes."""
+    """Whether these nodes can be made anonymous.
+
+    `no_check` lets any operator through, and an unknown one may hold weights and names in its attributes.
+    """
     return all(not node.domain and any(node.op_type in row.operators for row in LOWERINGS) for node in nodes)
 
 
@@ -66,7 +69,7 @@ def anonymous(piece: DlaGraph) -> DlaGraph:
 
 
 def _made_up(node: ir.Node, index: int, random: np.random.Generator) -> Array:
-    """Indices and a Resize's factors are structure. Every other number is replaced."""
+    """Random numbers in place of a constant input. Indices and a Resize's factors are structure, and stay."""
     numbers = np.asarray(query.constant(node.inputs[index]))
     if index in _STRUCTURAL_INPUTS.get(node.op_type, ()):
         return numbers
@@ -108,7 +111,7 @@ def archive(
 
 
 def save(content: bytes, output: Path) -> Path:
-    """Beside the output, under the first name that is free. Raises OSError."""
+    """Write the report beside the output, under the first name that is free. Raises OSError."""
     output = output if output.name else output.absolute()
     output.parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):

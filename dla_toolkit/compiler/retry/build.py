@@ -17,8 +17,8 @@ from dla_toolkit.compiler.options import DEFAULT_POOL_BYTES, ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.prepared import Prepared
 from dla_toolkit.compiler.retry import bug_report, checks
+from dla_toolkit.compiler.retry.form_cache import FormCache
 from dla_toolkit.compiler.retry.forms import Choice, Form, SecondForms, Variant, adding, in_order
-from dla_toolkit.compiler.retry.memory import Memory
 from dla_toolkit.compiler.retry.search import FIRST_FORM, MOST_PIECES, PartBuild, Search, is_alike
 from dla_toolkit.errors import MismatchError
 from dla_toolkit.loadable.manifest import Workaround
@@ -44,12 +44,15 @@ class RetryingBuild:
         self._prepared, self._backend, self._simulate, self._output = prepared, backend, simulate, output
         self._plan, self._toolchain = prepared.plan, backend.describe()
         self._options = prepared.options.for_loadables(len(self._plan.dla_graphs))
-        self._memory = Memory(self._toolchain, self._options.precision)
+        self._cache = FormCache(self._toolchain, self._options.precision)
 
     def run(self) -> Built:
-        """Raises the BuilderError of a part that builds in no form, with the `nodes` at fault if they were found."""
+        """Build every DLA part.
+
+        Raises the BuilderError of a part that builds in no form, with the `nodes` at fault if they were found.
+        """
         require_legal(self._plan, self._options, self._toolchain)
-        remembered = self._memory.recall()
+        remembered = self._cache.recall()
         found = self._search(remembered)
         try:
             prepared = self._checked(found)
@@ -101,10 +104,10 @@ class RetryingBuild:
         return self._simulate(plan)
 
     def _remember(self, found: dict[int, tuple[Search, PartBuild]], remembered: Choice) -> None:
-        """A form that was tried from memory, and that the build then did without, is forgotten."""
+        """Remember the forms that were needed, and forget any that was tried and that the build did without."""
         needed = {form for _, attempt in found.values() for form in attempt.choice}
         tried: set[Form] = {form for search, _ in found.values() for choice in search.attempts for form in choice}
-        self._memory.update(needed, (tried & remembered) - needed)
+        self._cache.update(needed, (tried & remembered) - needed)
 
     def _announce(self, workarounds: list[Workaround], found: dict[int, tuple[Search, PartBuild]]) -> None:
         if not workarounds:
@@ -116,7 +119,7 @@ class RetryingBuild:
             self._toolchain.tensorrt,
             "refused the first form" if was_refused else "has refused the first form before",
             "; ".join(map(str, workarounds)),
-            self._memory.folder,
+            self._cache.folder,
         )
 
     def _explained(self, search: Search, attempt: PartBuild) -> BuilderError:

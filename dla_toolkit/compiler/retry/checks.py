@@ -27,7 +27,7 @@ _GATE_MARGIN_DB = 1.0
 
 
 def require_equivalent(first: Plan, second: Plan) -> None:
-    """In float32, each changed part must give what its first form does, on the inputs that reach it."""
+    """Raise unless each changed part gives in float32 what its first form does, on the inputs that reach it."""
     before, after = _in_float(first), _in_float(second)
     names = {binding.name for part in before.dla_graphs for binding in part.inputs + part.outputs}
     (tensors,) = results_of(before, [Pattern(0, 1.0, noise_bounds(first, ())).feeds(first.interface)], names)
@@ -65,9 +65,10 @@ def held_to_targets(
 
 
 def simulated_again(prepared: Prepared, plan: Plan) -> Prepared:
-    """For a prepared folder, which has no float model: its first form stands in, without the rounding of tensors.
+    """A prepared folder with the new plan, which must pass the simulation.
 
-    The stored examples keep the float model's results, and get the new plan's simulation.
+    There is no float model, so the first form stands in, without the rounding of tensors. The stored examples keep the
+    float model's results, and get the new plan's simulation.
     """
     meter = AccuracyMeter(_in_float(prepared.plan), plan, ())
     # Synthetic inputs may not suit the model, so only what the second form itself spoils counts.

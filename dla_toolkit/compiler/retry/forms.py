@@ -46,7 +46,7 @@ Choice = frozenset[Form]
 
 @rewrite("write it as a depthwise convolution", "AveragePool")
 def _average_as_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    """In one layer: two, along H and W, would need a scale for the tensor between them."""
+    """An average as one convolution: two, along H and W, would need a scale for the tensor between them."""
     if not is_fixed_2d(node) or not rewriter.fits(node):
         return None
     windows = windows_of(node)
@@ -142,7 +142,7 @@ def in_order(choice: Collection[Form]) -> list[Form]:
 
 
 def adding(choice: Choice, *forms: Form) -> Choice:
-    """Each form takes the place of any other of its kind."""
+    """The choice with these forms, each in place of any other of its kind."""
     return frozenset({form.kind: form for form in (*choice, *forms)}.values())
 
 
@@ -247,7 +247,7 @@ def _keeping_precision(entry: Rewrite, part: OpenPart) -> Rewrite:
 
 
 def _give_scale(part: OpenPart, gate: ir.Value, scale: float | None) -> None:
-    """A layer's two operands share a scale, so a gate takes its enlargement's. Nothing else may rely on its own."""
+    """Give a gate its enlargement's scale, since two operands share one. Nothing else may rely on its own."""
     if scale is None or part.scales.get(name_of(gate)) == scale:
         return
     is_tied = gate.is_graph_input() or query.made_by(gate, *DLA_POOLS, "Concat")

@@ -1,4 +1,4 @@
-"""Runs the compiler again where TensorRT refuses layers: without the rewrites for time, or with those on the host."""
+"""Runs the compiler again where TensorRT refuses layers: without the speed rewrites, or with those on the host."""
 
 import dataclasses
 import logging
@@ -48,7 +48,7 @@ def build_around_refusals(build: Callable[[ModelOptions], Loadable], options: Mo
 
 
 def _with_or_without_speedups(build: Callable[[ModelOptions], Loadable], options: ModelOptions) -> Loadable:
-    """A form that was only chosen for its time must not be why a model does not build."""
+    """Build, and again without the speed rewrites if TensorRT refuses a layer that one of them made."""
     try:
         return build(options)
     except BuilderError as error:

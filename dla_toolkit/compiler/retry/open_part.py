@@ -46,7 +46,7 @@ class OpenPart:
 
     @property
     def policy(self) -> PrecisionPolicy:
-        """It follows later changes of `fp16_layers`."""
+        """The layers' precisions. It follows later changes of `fp16_layers`."""
         return PrecisionPolicy(self.precision, fp16_layers=self.fp16_layers)
 
     def closed(self) -> DlaGraph:

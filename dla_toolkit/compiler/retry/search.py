@@ -111,7 +111,7 @@ class Search:
         return attempt
 
     def _try_build(self, variant: Variant) -> bytes | BuilderError:
-        """A machine's fault says nothing about the network, and so ends the search."""
+        """The loadable or the error. A machine's fault says nothing about the network, and so is raised."""
         try:
             return self._build(variant)
         except BuilderError as error:
@@ -120,7 +120,7 @@ class Search:
             return error.with_traceback(None)  # Its frames hold a copy of the weights.
 
     def try_piece(self, variant: Variant) -> bytes | BuilderError:
-        """Without the notices that the backend, here or on a board, has already given for the whole part."""
+        """Build a piece, without the notices that the backend has already given for the whole part."""
         loggers = (logging.getLogger(package) for package in (base.__package__, remote.__package__))
         hushed = [logger for logger in loggers if not logger.level and not logger.isEnabledFor(logging.DEBUG)]
         for logger in hushed:
@@ -196,7 +196,7 @@ class Search:
         return [form for form in self._concerning(nodes) if form.rewrite and form.kind not in taken] if nodes else []
 
     def _guesses(self, attempt: PartBuild) -> Iterator[Choice]:
-        """One more form at a time, beginning with any kind that the log hints at."""
+        """The choices with one more form each, beginning with any kind that the log hints at."""
         hints = {cause.setting for cause in attempt.error.causes if cause.is_error}
         for form in sorted(self.forms.layers, key=lambda form: form.kind not in hints):
             yield adding(attempt.choice, form)
@@ -216,7 +216,7 @@ class Search:
         return None
 
     def _fails(self, attempt: PartBuild, nodes: Nodes) -> bool:
-        """Cutting may give TensorRT another reason to refuse, so only the whole part's kind of failure counts."""
+        """Whether these nodes fail as the whole part did. Cutting may give TensorRT another reason to refuse."""
         if (attempt, nodes) not in self._failures:
             if not self.pieces_built:
                 log.info("Looking for the layers at fault, with at most %d builds of smaller pieces.", MOST_PIECES)

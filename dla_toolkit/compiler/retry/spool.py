@@ -37,7 +37,7 @@ class _Spool:
             yield item
 
     def _keep(self, item: Any) -> None:
-        """Most builds never read the copy, so trouble with it waits until one does."""
+        """Append the item to the copy. Most builds never read that, so trouble with it waits until one does."""
         if self._trouble:
             return
         try:

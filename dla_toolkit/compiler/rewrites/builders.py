@@ -54,7 +54,7 @@ def windows_of(node: ir.Node) -> list[AxisWindow]:
 
 
 def window_attributes(windows: Sequence[AxisWindow]) -> dict[str, Shape | None]:
-    """For `copy_of`: whatever else could describe the window is dropped."""
+    """The windows as attributes for `copy_of`, with None for whatever else could describe them."""
     dropped = dict.fromkeys(("auto_pad", "ceil_mode", "dilations", "output_shape", "output_padding"))
     return {**dropped, **_window(windows).as_attributes()}
 
@@ -173,7 +173,7 @@ class Builder(Editor):
         return self.convolve(x, np.tile(kernel, (dims(x)[1], 1, 1, 1)), windows)
 
     def pool(self, op_type: str, x: ir.Value, windows: Sequence[AxisWindow]) -> ir.Value:
-        """An average counts its padding."""
+        """A MaxPool, or an AveragePool that counts its padding."""
         windows = [
             window._replace(stride=1) if window.span == length + window.before + window.after else window
             for window, length in zip(windows, dims(x)[2:], strict=True)

@@ -79,7 +79,7 @@ class Rewritten:
     approximations: list[Approximation]
     sources: dict[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
     sped_up: frozenset[str] = field(default=frozenset(), kw_only=True)
-    """The nodes that the layers made by rewrites for time stand for."""
+    """The nodes that the layers made by speed rewrites stand for."""
 
     def then(self, later: "Rewritten") -> "Rewritten":
         """The record of both, where `later` began with the result of this."""
@@ -117,7 +117,7 @@ class Rewriter(Builder):
         return verdict(node, self.target) == "yes"
 
     def precedes_work(self, node: ir.Node) -> bool:
-        """Does a convolution or matrix product depend on it? If not, the host does it better than a costly rewrite."""
+        """Whether a convolution or matrix product depends on it. If not, the host beats a costly rewrite."""
         return origins(node)[0] in self._before_work
 
     def copy_of(self, node: ir.Node, *inputs: Operand, **changed: Any) -> ir.Value:
@@ -182,14 +182,14 @@ class Rewriter(Builder):
             self._applied.setdefault(name, {})[remedy] = None
 
     def hand_over_names(self) -> None:
-        """A copy takes the name of its original, once that is gone."""
+        """Give each copy the name of its original, if that is gone."""
         for original, copy in self._copies:
             if original.graph is None:
                 self.swap_names(original, copy)
 
 
 def is_plain(node: ir.Node) -> bool:
-    """A standard operator on real numbers, with static shapes and nothing empty in its result."""
+    """Whether it is a standard operator on real numbers, with static shapes and nothing empty in its result."""
     if node.domain or (node.version and node.op_type not in _NEWER_OPERATORS_UNDERSTOOD):
         return False
     data = node.inputs[0] if node.inputs else None

@@ -80,7 +80,7 @@ def _tensors(node: ir.Node) -> list[ir.Value]:
 
 
 def _form(node: ir.Node) -> Iterator[Violation]:
-    """What the other checks take for granted."""
+    """The violations of what the other checks take for granted: static float tensors of rank 4."""
     tensors = _tensors(node)
     if any(query.static_shape(value) is None for value in tensors):
         yield Violation(limits.STATIC_SHAPE, "its shape is not known before it runs")
@@ -230,7 +230,7 @@ def _softmax(node: ir.Node, precision: Precision) -> Iterator[Violation]:
 
 
 def is_approximate(node: ir.Node) -> bool:
-    """DLA computes a Softmax exactly only along a lone vector."""
+    """Whether it is a Softmax over a map. DLA computes one exactly only along a lone vector."""
     return node.op_type == "Softmax" and any(
         side > 1 for axis, side in enumerate(query.dims(node.inputs[0])) if axis not in (0, query.axis_of(node))
     )

@@ -51,7 +51,7 @@ def has_static_indices(node: ir.Node) -> bool:
 
 
 def _has_int32_indices(node: ir.Node) -> bool:
-    """The parser asks only for the type of `starts`, and then reads the others' bytes as INT32 too."""
+    """Whether all of a Slice's indices are INT32. The parser asks only `starts`, and reads the others alike."""
     return all(value and query.is_constant(value) and value.dtype == ir.DataType.INT32 for value in node.inputs[1:])
 
 

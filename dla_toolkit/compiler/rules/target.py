@@ -41,7 +41,7 @@ class Target:
 
     @classmethod
     def of(cls, options: ModelOptions) -> "Target":
-        """The JetPack is the options', else this board's, else the default."""
+        """The options' target. Its JetPack is theirs, else this board's, else the default."""
         jetpack = str(options.jetpack or system.read_board().jetpack or DEFAULT_JETPACK)
         return cls(jetpack, PrecisionPolicy.from_options(options))
 

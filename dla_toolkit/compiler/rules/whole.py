@@ -63,7 +63,7 @@ def _weight_bytes(node: ir.Node, target: Target) -> int:
 
 
 def _tensor_bytes(value: ir.Value, target: Target) -> int:
-    """Inputs and outputs are the caller's memory."""
+    """A tensor's bytes in the pools. Inputs and outputs take none, being the caller's memory."""
     producer = value.producer()
     if producer is None or value.is_graph_output():
         return 0

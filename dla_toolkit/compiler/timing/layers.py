@@ -166,7 +166,10 @@ class _Fuser:
                     yield from self.conversion(value)
 
     def _fuse(self, first: ir.Node, taken: set[ir.Node]) -> list[ir.Node]:
-        """An INT8 convolution takes in the scales, one Add and one activation after it. An FP16 one takes nothing."""
+        """The nodes of the hardware layer that starts here.
+
+        An INT8 convolution takes in the scales, one Add and one activation after it. An FP16 one takes nothing.
+        """
         nodes, precision = [first], self._precisions[first]
 
         def take(*more: ir.Node | None) -> bool:
@@ -216,7 +219,7 @@ class _Fuser:
         yield HardwareLayer(self._index, operators, precision, unit, work, results, dram, weights, passes * batch, name)
 
     def _copied_inputs(self, concat: ir.Node) -> list[ir.Value]:
-        """The others are written straight into their place."""
+        """The inputs that a Concat has to copy. The others are written straight into their place."""
         inputs = [value for value in concat.inputs if value]
         element = ELEMENT_BYTES[self._precisions[concat]]
         if query.axis_of(concat) != 1 or any(_shape(value)[1] * element % _ATOM_BYTES for value in inputs[:-1]):
@@ -227,7 +230,7 @@ class _Fuser:
         return value.is_graph_output() or sum(use.node not in self._absent for use in value.uses()) > 1
 
     def conversion(self, value: ir.Value) -> Iterator[HardwareLayer]:
-        """Only the way down to INT8 takes a pass: the units that work in FP16 can read either."""
+        """The pass that takes the value down to INT8, if any. The units that work in FP16 can read either."""
         wanted = [self._precisions.get(node) for node in value.consumers()]
         wanted += [self._bindings[value].precision] if value.is_graph_output() and value in self._bindings else []
         if self._precision_of(value) == "fp16" and "int8" in wanted:
@@ -248,7 +251,7 @@ class _Fuser:
         return stored_bytes(_shape(value), "fp16" if query.is_constant(value) else self._precision_of(value))
 
     def _dram_bytes(self, value: ir.Value) -> int:
-        """A tensor stays in SRAM if one image of it leaves room there for another."""
+        """The value's DRAM traffic. It stays in SRAM if one image of it leaves room there for another."""
         size = self._bytes(value)
         return size if value in self._bindings or 2 * size > _shape(value)[0] * self._sram_bytes else 0
 
@@ -275,6 +278,6 @@ def _is_sparse(conv: ir.Node) -> bool:
 
 
 def _shape(value: ir.Value | None) -> tuple[int, ...]:
-    """Of at least four axes. Only a layer that the rules were told not to judge can have fewer, or unknown ones."""
+    """The shape, padded to four axes. Only a layer that the rules did not judge has fewer, or unknown ones."""
     shape = query.static_shape(value) or ()
     return (*shape, *[1] * (4 - len(shape)))

@@ -37,7 +37,7 @@ class HardwareLayer(NamedTuple):
     name: str
 
     def as_text(self) -> str:
-        """As a manifest holds it: one line, where JSON would take a dozen."""
+        """The layer as a manifest holds it: one line, where JSON would take a dozen."""
         return " ".join(map(str, self))
 
     @classmethod
@@ -102,7 +102,7 @@ class TimeParts(NamedTuple):
 
 
 def _overlapped(first: Array, second: Array) -> Array:
-    """Stages of a pipeline: the slower sets the time, and two that are alike stall each other by a quarter."""
+    """The time of two pipeline stages: the slower sets it, and two that are alike stall each other by a quarter."""
     return np.asarray(np.cbrt(first**3 + second**3))
 
 
@@ -116,7 +116,7 @@ class WorkTable:
         self._work, self._results, self.dram_bytes, self._passes = np.array(rows, float).reshape(-1, 4).T
 
     def times(self, clocks: Clocks, parameters: Parameters = FITTED) -> TimeParts:
-        """Clocks and parameters may be columns of many values. Each then gives a row of times."""
+        """Each layer's time. Clocks and parameters may be columns of many values, and each then gives a row."""
         rates = np.choose(self._units, [getattr(parameters, unit) for unit in get_args(Unit)])
         cycles = _overlapped(self._work / rates, self._results / parameters.pointwise)
         cycles_per_ms = clocks.dla_mhz * 1e3
@@ -125,5 +125,5 @@ class WorkTable:
         return TimeParts(cycles / cycles_per_ms, self.dram_bytes / bytes_per_ms, overhead)
 
     def ms(self, clocks: Clocks, parameters: Parameters = FITTED) -> float:
-        """One task of each loadable, on one core."""
+        """The time of one task of each loadable, on one core."""
         return float(self.times(clocks, parameters).total.sum()) + self.tasks * parameters.task_ms

@@ -72,7 +72,7 @@ def choose_hardware(
     clock_mhz: float | None = None,
     parameters: files.StrPath | None = None,
 ) -> Hardware:
-    """What is not given is this board's, or off a board that of an AGX Orin 64GB at MAXN."""
+    """The hardware to estimate for. What is not given is this board's, or else an AGX Orin 64GB's at MAXN."""
     if parameters is not None and (module is not None or power_mode is not None):
         raise InputError(
             f"The file of {option_name('parameters')} holds for its own module and power mode. Drop "
@@ -94,7 +94,7 @@ def choose_hardware(
 
 
 def _mode_name(text: str) -> str:
-    """nvpmodel's files spell 15W as MODE_15W."""
+    """A power mode as we name it. nvpmodel's files spell 15W as MODE_15W."""
     return text.upper().replace(" ", "").removeprefix("MODE_")
 
 

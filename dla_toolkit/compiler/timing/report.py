@@ -13,6 +13,7 @@ from dla_toolkit.compiler.timing.layers import CONVERT, REFORMAT
 from dla_toolkit.compiler.timing.model import FITTED, HardwareLayer, WorkTable
 from dla_toolkit.compiler.timing.modules import MODULES, Hardware
 from dla_toolkit.loadable.layout import Precision
+from dla_toolkit.loadable.task import TaskSpec
 
 Bottleneck = Literal["arithmetic", "memory", "FP16", "copy", "overhead"]
 
@@ -135,7 +136,11 @@ def time_range(layers: Sequence[HardwareLayer], hardware: Hardware) -> TimeRange
 
 
 def estimate_of(
-    layers: Sequence[HardwareLayer], hardware: Hardware, jetpack: str, host_ms: Sequence[float | None] = ()
+    layers: Sequence[HardwareLayer],
+    hardware: Hardware,
+    jetpack: str,
+    host_ms: Sequence[float | None] = (),
+    task: TaskSpec | None = None,
 ) -> Estimate:
     table, module, time = WorkTable(layers), MODULES[hardware.module], time_range(layers, hardware)
     rows = sorted(_layer_times(layers, table, hardware, time.dla_ms), key=lambda row: -row.ms)
@@ -150,6 +155,7 @@ def estimate_of(
         advice=list(_advice(rows)),
         unmeasured=list(_unmeasured(rows, hardware, jetpack)),
         layers=rows,
+        ends_in_decoding=bool(task and task.dla_head),
         fitted_to="published times" if hardware.parameters == FITTED else "a board's timing probes",
     )
 
@@ -202,7 +208,7 @@ def _is_pointwise(row: LayerEstimate) -> bool:
 
 
 def _unmeasured_operators(operators: str) -> list[str]:
-    """An activation that is fused into a convolution costs what any other does."""
+    """The operators that no published time includes. Whatever is fused into a convolution counts as known."""
     names = operators.split("+")
     return [] if names[0] == "Conv" else [name for name in names if name not in _MEASURED_OPERATORS]
 

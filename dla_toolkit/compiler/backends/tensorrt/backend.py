@@ -40,7 +40,7 @@ class TensorRtBackend:
         return Toolchain("tensorrt", board.chip, board.l4t, self._version)
 
     def compile(self, part: DlaGraph, options: ModelOptions, jetpack: str) -> bytes:
-        """Raises a BuilderError if TensorRT gives no loadable."""
+        """The part's loadable. Raises a BuilderError if TensorRT gives none."""
         cache_path = None if self._timing_cache is None else files.as_path(self._timing_cache, "timing cache")
         contents = {} if cache_path is None else {"old.cache": _read_timing_cache(cache_path)}
         version = self._version

@@ -74,7 +74,10 @@ def build(trt: Any, builder: Any, logger: Any, folder: Path, report: BuilderRepo
 
 
 def configure(trt: Any, builder: Any, request: Request) -> Any:
-    """GPU_FALLBACK is never set. The core named here binds nothing: cuDLA chooses one when it loads the result."""
+    """The builder's configuration for a standalone loadable.
+
+    GPU_FALLBACK is never set. The core named here binds nothing: cuDLA chooses one when it loads the result.
+    """
     config = builder.create_builder_config()
     config.default_device_type = trt.DeviceType.DLA
     config.DLA_core = 0
@@ -108,7 +111,10 @@ def set_precisions(trt: Any, network: Any, config: Any, precisions: WeakTyping) 
 
 
 def pinned_layers(trt: Any, layers: list[Any], made_in_fp16: dict[str, bool]) -> Iterator[Any]:
-    """The parser may make several layers of one node, under other names. The last of them gives the node's output."""
+    """The TensorRT layers that must run in FP16.
+
+    The parser may make several layers of one node, under other names. The last of them gives the node's output.
+    """
     is_pinned = False
     for layer in reversed(layers):
         output = layer.get_output(0)

@@ -21,7 +21,10 @@ def require_as_asked(content: bytes, graph: DlaGraph, builder_log: str) -> None:
 
 
 def _fault(content: bytes, graph: DlaGraph) -> str | None:
-    """NVIDIA does not document the file. So one that we merely cannot read is left for cuDLA to judge."""
+    """What is wrong with the loadable, if anything.
+
+    NVIDIA does not document the file. So one that we merely cannot read is left for cuDLA to judge.
+    """
     try:
         file = read_loadable(content, "that TensorRT returned")
     except InputError as error:

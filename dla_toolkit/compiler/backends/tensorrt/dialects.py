@@ -27,7 +27,10 @@ _IR_VERSION_OF_FP16_SCALES = 9
 
 
 def weakly_typed(graph: DlaGraph) -> tuple[ir.Model, WeakTyping]:
-    """The model stays float32. Its weights are already rounded, so TensorRT's own rounding of them changes nothing."""
+    """The part for TensorRT 8 and 10: a model without Q/DQ nodes, and its ranges.
+
+    The model stays float32. Its weights are already rounded, so TensorRT's own rounding of them changes nothing.
+    """
     model = graph.model.clone()
     scales = strip_qdq(model)
     scales.update((io.name, io.scale) for io in graph.inputs + graph.outputs if io.scale)
@@ -55,7 +58,9 @@ def strongly_typed(graph: DlaGraph) -> ir.Model:
 
 
 def _unstored_scales(graph: DlaGraph) -> dict[str, float]:
-    """Every tensor of an INT8 region needs a scale. Here each really rounds, so a Sigmoid's must suit 0 to 1.
+    """Scales for the INT8 tensors that fusion keeps from being stored.
+
+    Every tensor of an INT8 region needs a scale. Here each really rounds, so a Sigmoid's must suit 0 to 1.
 
     A convolution that is to fuse with its Add gets none: in a Q/DQ model, that is how one asks for it.
     """
@@ -70,7 +75,7 @@ def _unstored_scales(graph: DlaGraph) -> dict[str, float]:
 
 
 def _expose_codes(model: ir.Model, names: set[str]) -> None:
-    """An input's or output's type cannot be set afterwards. So INT8 ones lose the outer half of their Q/DQ pair."""
+    """Make these inputs and outputs INT8, by dropping the outer half of their Q/DQ pairs."""
     editor, graph = Editor(model), model.graph
     for value in graph.inputs:
         if name_of(value) in names and (quantize := sole_consumer(value, "QuantizeLinear")):

@@ -44,7 +44,10 @@ def _fp16_constants(node: ir.Node) -> dict[int, Array]:
 
 
 def _with_fp16_scale(node: ir.Node, constants: dict[int, Array]) -> dict[int, Array]:
-    """FP16 holds a scale under 6e-5 with few digits. Such a one is rounded up, and weights are coded anew to suit."""
+    """A Q/DQ node's constants with an FP16 scale.
+
+    FP16 holds a scale under 6e-5 with few digits. Such a one is rounded up, and weights are coded anew to suit.
+    """
     scale = constants[1]
     half = _to_fp16(node, scale)
     is_coarse = np.abs(half - scale) > scale * (float(_LIMITS.eps) / 2)

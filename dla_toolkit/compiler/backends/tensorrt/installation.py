@@ -76,7 +76,7 @@ def _problem(outcome: BuilderResult, *, needs_core: bool) -> Problem | None:
 
 
 def _version_problem(version: str | None) -> Problem | None:
-    """Releases later than we know of are let through: their count of cores decides."""
+    """The problem with a release known to lack DLA. For later ones, their count of cores decides."""
     numbers = system.version_numbers(version or "")
     if version and (numbers < _OLDEST or (10, 8, 0) <= numbers < (11, 4, 1) or numbers == (11, 5, 0)):
         return Problem(

@@ -140,7 +140,7 @@ def is_machines_fault(causes: list[Cause]) -> bool:
 
 
 def causes_text(causes: list[Cause]) -> str:
-    """Errors and refusals first."""
+    """The causes as a list, with errors and refusals first."""
     shown = sorted(causes, key=lambda cause: not cause.is_error)[:_MOST_CAUSES]
     more = [f"and {len(causes) - len(shown)} more"] if len(causes) > len(shown) else []
     return "".join(f"\n- {line}" for line in [*shown, *more])

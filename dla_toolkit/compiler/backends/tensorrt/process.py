@@ -26,7 +26,7 @@ class BuilderError(DlaError):
     nodes: tuple[str, ...] = ()
     bug_report: Path | None = None
     is_sped_up: bool = False
-    """Whether a rewrite for time changed any of those nodes."""
+    """Whether a speed rewrite changed any of those nodes."""
 
     def __init__(self, message: str, log: str = "", causes: Sequence[Cause] = ()) -> None:
         super().__init__(message)
@@ -99,7 +99,7 @@ class BuilderResult(NamedTuple):
 
 
 def run_builder(task: Literal["version", "cores", "build"], contents: Mapping[str, bytes] = {}) -> BuilderResult:
-    """A build takes as long as it takes. Ctrl-C ends it."""
+    """Run builder.py in a child process. A build has no timeout: Ctrl-C ends it."""
     script, timeout_s = Path(__file__).with_name("builder.py"), None if task == "build" else _QUESTION_TIMEOUT_S
     try:
         with tempfile.TemporaryDirectory(prefix="dla_toolkit-") as folder:

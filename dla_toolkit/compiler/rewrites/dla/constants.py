@@ -40,14 +40,14 @@ def constant_from_weights(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _one(rewriter: Rewriter, x: ir.Value) -> ir.Value:
-    """Of shape N x 1 x 1 x 1. A Conv of zero weights and a bias would be shorter, but has no INT8 scale."""
+    """Ones of shape N x 1 x 1 x 1. A Conv of zero weights and a bias would be shorter, but has no INT8 scale."""
     channels = min(dims(x)[1], limits.CHANNEL_GRID)
     pixel = rewriter.crop(x, {1: (0, channels), 2: (0, 1), 3: (0, 1)})
     return rewriter.convolve(rewriter.scale_shift(pixel, 0.0, 1.0), np.eye(1, channels)[:, :, None, None])
 
 
 def _compact(numbers: Array, channels: int) -> Array:
-    """As C x H x W, with a side of 1 where nothing varies. One channel is drawn only if there are rows or columns."""
+    """The constant as C x H x W, with a side of 1 where nothing varies. A single number gets all the channels."""
     require(np.abs(numbers).max() in limits.FP16_RANGE, "its constant is beyond FP16's range")
     numbers = with_rank(numbers, 4)
     for axis in range(4):

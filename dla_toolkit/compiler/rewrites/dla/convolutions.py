@@ -76,7 +76,10 @@ def split_kernel(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _sum_of_taps(rewriter: Rewriter, node: ir.Node, axis: int, most_taps: int) -> ir.Value:
-    """Each part computes only the results for which its taps reach the image, and is then padded."""
+    """The convolution as a sum of ones with at most so many taps along the axis.
+
+    Each part computes only the results for which its taps reach the image, and is then padded.
+    """
     x, weights, windows = operand(node), parameter(node, 1), windows_of(node)
     whole, length, outputs = windows[axis - 2], dims(x)[axis], dims(node.outputs[0])[axis]
     parts, bias = [], constant(optional_input(node, 2))

@@ -32,7 +32,7 @@ _TRANSPOSED_SIZES = {limit.code for limit in (limits.DECONV_KERNEL, limits.DECON
 
 
 def _net_windows(node: ir.Node) -> list[AxisWindow]:
-    """With `after` as what is cropped from the full result: negative where output_padding goes beyond it."""
+    """The windows, with `after` as what is cropped from the full result: negative where output_padding adds."""
     axes = zip(windows_of(node), dims(node.inputs[0])[2:], dims(node.outputs[0])[2:], strict=True)
     return [s._replace(after=(length - 1) * s.stride + s.span - s.before - outputs) for s, length, outputs in axes]
 
@@ -86,7 +86,7 @@ def ungroup(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 @rewrite("write it in two steps, or in parts, with smaller kernels and strides", "ConvTranspose")
 def shorten_transposed(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    """Once it is unpadded, undilated and in one group."""
+    """Shorten the kernel and stride of one that is unpadded, undilated and in one group."""
     broken = {finding.rule for finding in judge(node, rewriter.target)} if is_fixed_2d(node) else set()
     if broken.isdisjoint(_TRANSPOSED_SIZES) or attribute(node, "group") > 1:
         return None

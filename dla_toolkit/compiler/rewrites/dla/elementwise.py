@@ -62,7 +62,7 @@ def clip_from_zero(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _clip(rewriter: Rewriter, x: ir.Value, low: float, high: float) -> ir.Value:
-    """No number is moved further from 0 on the way, so small ones keep their precision."""
+    """Clip(x, low, high) from clips that start at 0. No number moves further from 0, so small ones stay precise."""
     require(low < high, "its bounds leave no range")
     largest = limits.FP16_RANGE.high
     require(low < largest and high > -largest, "its bounds are beyond FP16's range")

@@ -44,7 +44,7 @@ _AS_CONVOLUTION = "write it as a convolution"
 
 
 def to_nchw(rewriter: Rewriter, x: ir.Value, axis_map: AxisMap) -> ir.Value:
-    """A value of lower rank lines up from the right, as in broadcasting."""
+    """The value as an NCHW tensor. One of lower rank lines up from the right, as in broadcasting."""
     shape = spread(query.dims(x), axis_map[len(axis_map) - len(query.dims(x)) :], 1)
     order = _order(axis_map)
     in_order, back = [shape[axis] for axis in order], np.argsort(order).tolist()
@@ -128,7 +128,7 @@ def _takes_any_layout(node: ir.Node) -> bool:
 
 
 def _suits(node: ir.Node, axis_map: AxisMap) -> bool:
-    """A Resize must work on rows and columns."""
+    """Whether the node can take that layout. A Resize must work on rows and columns."""
     if node.op_type != "Resize":
         return True
     lengths = zip(axis_map, query.dims(node.inputs[0]), query.dims(node.outputs[0]), strict=True)
@@ -156,7 +156,7 @@ class _AxisMaps:
                 self._visit(node)
 
     def _assume_channels_first(self, node: ir.Node) -> None:
-        """Of a flattened image that no later layer has told anything about."""
+        """Take a flattened image for channels first, if no later layer has told anything about it."""
         x, y = query.operand(node), node.outputs[0]
         is_placed = x in self._of_value or len(query.dims(x)) == 4
         if (

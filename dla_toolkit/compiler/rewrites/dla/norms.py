@@ -3,8 +3,8 @@
 For c = x - mean(x) and any s > 0:        c / sqrt(mean(c^2) + eps) = u / sqrt(v),  u = s c,  v = mean(u^2) + s^2 eps
 
 s is roughly the reciprocal of c's magnitude, which puts v in a known range whatever finite numbers FP16 holds in x.
-Over that range a broken line gives 1 / sqrt(v) to one part in 1000, and a Newton step makes that two in a million.
-A convex broken line is a sum of Relus with positive weights, between two 1x1 convolutions, so nothing in it cancels.
+Over that range a piecewise-linear fit gives 1 / sqrt(v) to one part in 1000, and a Newton step to two in a million.
+The fit is convex: a sum of Relus with positive weights, between two 1x1 convolutions, so nothing in it cancels.
 
 It takes some 25 layers, so only the norms that the frontend has marked are written so.
 """
@@ -23,7 +23,7 @@ from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, plain_pr
 from dla_toolkit.compiler.rules import limits
 from dla_toolkit.types import Array
 
-_REMEDY = "write it in FP16 with means, products and a broken line, which is right to 2 parts in a million"
+_REMEDY = "write it in FP16 with means, products and a piecewise-linear fit, which is right to 2 parts in a million"
 _LARGEST = float(limits.FP16_RANGE.high)
 _PEAK = 64.0
 """About the most that u can be, so that FP16 holds its square."""
@@ -40,7 +40,7 @@ class _PiecewiseLinear(NamedTuple):
     values: Array
 
     def layers(self, rewriter: Rewriter, x: ir.Value, largest: float) -> ir.Value:
-        """For x of one channel, from 0 to `largest`."""
+        """The function of an x of one channel, from 0 to `largest`."""
         knots, slopes = self.knots[1:], np.append(np.diff(self.values) / np.diff(self.knots), 0)
         gains = 2.0 ** np.floor(np.log2(np.minimum(1 / knots, _LARGEST / 2 / largest)))
         weights = np.diff(slopes) / gains
@@ -65,7 +65,7 @@ def layer_norm(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 @rewrite(_REMEDY, "InstanceNormalization")
 def instance_norm(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    """Also PyTorch's group normalization, which reshapes an image so that each group is one channel."""
+    """Instance normalization, and PyTorch's group normalization, which reshapes each group into one channel."""
     x = operand(node)
     if not is_for_dla(node) or not has_fixed_parameters(node) or len(dims(x)) not in (3, 4, 5):
         return None
@@ -80,7 +80,7 @@ def instance_norm(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _normalized(rewriter: Rewriter, node: ir.Node, x: ir.Value, groups: int, over_pixels: bool) -> ir.Value:
-    """Each group of channels: at each pixel, or over all of them."""
+    """x with each group of channels normalized: at each pixel, or over all of them."""
     batch, channels, height, width = dims(x)
     members = np.repeat(np.eye(groups), each := channels // groups, axis=1)[:, :, None, None]
 

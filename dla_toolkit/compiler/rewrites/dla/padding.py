@@ -40,12 +40,12 @@ _MOST_JOINED_LENGTH = 256
 
 
 def _amounts(pad: ir.Node) -> Array:
-    """A row for each axis: before, after."""
+    """A Pad's amounts, with a row for each axis: before, after."""
     return builders.parameter(pad, 1).reshape(2, -1).T
 
 
 def _fill(pad: ir.Node) -> float | None:
-    """None unless one number is filled in."""
+    """The number that a Pad fills in, or None if it repeats its input."""
     if attribute(pad, "mode") != "constant":
         return None
     value = constant(optional_input(pad, 2))
@@ -127,7 +127,7 @@ def _pad_rows_and_columns(
 
 
 def _tallest_kernel(rewriter: Rewriter, node: ir.Node, x: ir.Value) -> int:
-    """That fits the convolution buffer whole, if even two rows do."""
+    """The height of the tallest kernel that fits the convolution buffer, and at least 2."""
     _, channels, _, width = dims(x)
     precision = rewriter.target.policy.of(node)
     heights = range(limits.CONV_KERNEL.high, 2, -1)

@@ -71,7 +71,7 @@ def _within_limits(window: AxisWindow) -> bool:
 
 
 def _is_plain_pool(node: ir.Node) -> bool:
-    """As `explicit_padding` leaves it."""
+    """Whether it has neither ceil_mode nor dilation, as after `explicit_padding`."""
     return is_fixed_2d(node) and not attribute(node, "ceil_mode") and all(s.dilation == 1 for s in windows_of(node))
 
 
@@ -93,7 +93,7 @@ def chain_pools(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _two_steps(window: AxisWindow, length: int, *, overlapping: bool) -> tuple[AxisWindow, AxisWindow]:
-    """The first is within the limits. It is a window of one number where this axis can get no further."""
+    """The window as two in a row. The first is within the limits, and of one number if nothing can be done."""
     if _within_limits(window):
         return window, AxisWindow()
     if (block := largest_factor(math.gcd(window.kernel, window.stride), limits.POOL_WINDOW)) > 1:

@@ -45,7 +45,7 @@ class _Steps(NamedTuple):
 
 
 def resizes_image(node: ir.Node) -> bool:
-    """All of it, and only its rows and columns."""
+    """Whether the Resize takes all of its input, and changes only the rows and columns."""
     scales = constant(optional_input(node, 2))
     return (
         dims(node.inputs[0])[:2] == dims(node.outputs[0])[:2]

@@ -131,7 +131,7 @@ def fold_into_next_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _scaled(weights: Array, gain: Array, groups: int, *, first_axis: bool) -> Array:
-    """The gains belong to the channels that the weights' first axis counts, or else to those on the other side."""
+    """The weights times a gain for each channel that their first axis counts, or else for each on the other side."""
     shape = (groups, -1, 1, 1, 1) if first_axis else (groups, 1, -1, 1, 1)
     grouped = weights.reshape(groups, -1, *weights.shape[1:])
     scaled: Array = grouped * gain.astype(np.float32).reshape(shape)

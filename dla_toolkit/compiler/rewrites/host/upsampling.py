@@ -87,12 +87,15 @@ def argmax_of_resize(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _finite(rewriter: Rewriter, x: ir.Value) -> ir.Value:
-    """A NaN loses. Left in, it or an infinity would spoil whole tiles, with labels that are no class."""
+    """The scores within bounds, with NaN as the lowest. Otherwise whole tiles would get labels that are no class."""
     return rewriter.add("Clip", rewriter.add("Where", rewriter.add("IsNaN", x), -_GAIN, x), -_GAIN, _GAIN)
 
 
 def _contenders(rewriter: Rewriter, x: ir.Value) -> ir.Value:
-    """Between four pixels, a class loses if its best there is below another's worst, each measured from the leader."""
+    """The classes that may win somewhere in the frame.
+
+    Between four pixels, a class loses if its best there is below another's worst, each measured from the leader.
+    """
     window = {"kernel_shape": [min(2, length) for length in dims(x)[2:]]}
     batch, classes, height, width = dims(x)
     by_row = rewriter.reshape(rewriter.transpose(x, (0, 2, 1, 3)), [batch * height, classes, width])

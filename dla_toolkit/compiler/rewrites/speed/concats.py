@@ -54,7 +54,7 @@ def sum_in_weights(tuner: Tuner, node: ir.Node) -> Swaps | None:
 
 @speedup("start each of the Concat's inputs at a whole block of channels, to save copies", "Concat")
 def align_concat(tuner: Tuner, node: ir.Node) -> Swaps | None:
-    """A convolution fills its last atom with repeats of its channels. Zeros would be dead channels to the quantizer."""
+    """Fill each part's last atom with repeats of its channels. Zeros would be dead channels to the quantizer."""
     parts, atom = activations(node), channels_in_an_atom(tuner.precision(node))
     if not _only_convolutions_read(node) or not any(dims(part)[1] % atom for part in parts[:-1]):
         return None
@@ -74,7 +74,7 @@ def align_concat(tuner: Tuner, node: ir.Node) -> Swaps | None:
 
 @speedup("join it with the convolution beside it", "Concat")
 def join_siblings(tuner: Tuner, node: ir.Node) -> Swaps | None:
-    """Only those that share an INT8 scale already. A last Concat may yet go to FP16, and must not take them along."""
+    """Join convolutions that share an INT8 scale already. A last Concat may yet go to FP16, so it is left alone."""
     parts = activations(node) if joins_channels(node) and tuner.precedes_work(node) else []
     makers = {part: Activated.making(part) for part in parts if len(part.uses()) == 1 and sole_consumer(part)}
     runs = [list(run) for _, run in itertools.groupby(parts, lambda part: _kind(makers.get(part)) or object())]
@@ -85,7 +85,7 @@ def join_siblings(tuner: Tuner, node: ir.Node) -> Swaps | None:
 
 
 def _kind(made: Activated | None) -> object:
-    """It is equal for those that differ only in their numbers for each channel."""
+    """A key that is equal for layers that differ only in their numbers for each channel."""
     if made is None:
         return None
     steps = {node.outputs[0]: at for at, node in enumerate((made.conv, *made.activation))}
@@ -112,7 +112,7 @@ def _as_one(tuner: Tuner, siblings: list[Activated]) -> ir.Value:
 
 @speedup("extend the Concat before it, in place of copying each input again", "Concat")
 def extend_concat(tuner: Tuner, node: ir.Node) -> Swaps | None:
-    """DenseNet's Concats each have the inputs of the one before, and one more that is computed from that Concat."""
+    """Reuse the Concat before, where this one has its inputs and one more, as in DenseNet."""
     parts = activations(node)
     if len(parts) < 3 or not joins_channels(node):
         return None
@@ -123,7 +123,7 @@ def extend_concat(tuner: Tuner, node: ir.Node) -> Swaps | None:
 
 
 def _leaves(concat: ir.Node) -> list[ir.Value]:
-    """Its inputs, with those of any Concat that is its first in that one's place."""
+    """A Concat's inputs, with those of any Concat that is its first in that one's place."""
     first, *rest = activations(concat)
     while (inner := first.producer()) and joins_channels(inner):
         first, *rest = *activations(inner), *rest

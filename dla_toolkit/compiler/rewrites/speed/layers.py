@@ -1,4 +1,4 @@
-"""What the rewrites for time share: convolutions with their activations, and other weights for a tensor's readers."""
+"""What the speed rewrites share: convolutions with their activations, and other weights for a tensor's readers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ _LONGEST_ACTIVATION = 4
 
 
 def is_dense(node: ir.Node) -> bool:
-    """A convolution in which each kernel reads every channel."""
+    """Whether it is a convolution in which each kernel reads every channel."""
     return node.op_type == "Conv" and is_fixed_2d(node) and attribute(node, "group") == 1
 
 

@@ -127,7 +127,7 @@ def _taps_within(window: AxisWindow, union: AxisWindow) -> Array:
 
 @speedup("let the convolution after it take the channels, with zero weights for the others", "Conv")
 def merge_selection(tuner: Tuner, node: ir.Node) -> Swaps | None:
-    """After a one-hot convolution, a kernel keeps its weights."""
+    """Merge a one-hot convolution into the next, whose kernels keep their weights."""
     first = _private(operand(node), "Conv")
     if first is None or first.windows != _ONE_TAP or np.count_nonzero(first.weights[0]) != 1:
         return None

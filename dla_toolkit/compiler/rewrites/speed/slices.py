@@ -26,7 +26,7 @@ def channels_taken(node: ir.Node) -> dict[ir.Value, range]:
 
 
 def _pieces(x: ir.Value) -> dict[ir.Value, range]:
-    """In the order of their channels."""
+    """The slices of x, in the order of their channels."""
     found = (piece for reader in x.consumers() for piece in channels_taken(reader).items())
     return dict(sorted(found, key=lambda piece: piece[1].start))
 

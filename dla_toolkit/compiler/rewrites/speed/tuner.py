@@ -42,7 +42,7 @@ class Speedup(NamedTuple):
 
 
 def speedup(remedy: str, *op_types: str, least_share: float = 0, least_ms: float = 0) -> Callable[[Propose], Speedup]:
-    """Declares a rewrite for time. It sees only nodes of these types, and only adds nodes."""
+    """Declares a speed rewrite. It sees only nodes of these types, and only adds nodes."""
     return lambda propose: Speedup(remedy, op_types, propose, least_share, least_ms)
 
 
@@ -105,7 +105,7 @@ class Tuner(Rewriter):
         return swaps if swaps and all(dims(old) == dims(new) for old, new in swaps.items()) else None
 
     def _gain(self, entry: Speedup, swaps: Swaps) -> float:
-        """In milliseconds. It is 0 unless the new layers are allowed, and win."""
+        """The milliseconds that the swaps save: 0 unless the new layers are allowed, and win."""
         with _rewiring() as rewire:
             for old, new in swaps.items():
                 for reader, index in tuple(old.uses()):
@@ -144,7 +144,7 @@ class Tuner(Rewriter):
         }
 
     def _keeps_precisions(self, gone: Mapping[ir.Node, list[ir.Value]]) -> bool:
-        """The layers must have one precision, which nothing but the user's patterns can have set."""
+        """Whether the old and new layers have one precision, which nothing but the user's patterns has set."""
         precisions = set(map(self.precision, (*gone, *self.added)))
         asked = (self._options.io_format("input"), self._options.io_format("output"))
         for form, ends in zip(asked, (self.graph.inputs, self.graph.outputs), strict=True):
@@ -181,7 +181,7 @@ def _rewiring() -> Iterator[_Rewire]:
 
 
 def _detach(node: ir.Node, rewire: _Rewire) -> list[ir.Value]:
-    """Returns the tensors that it read."""
+    """Disconnect the node from the tensors that it reads, and return those."""
     read = activations(node)
     for index, value in enumerate(node.inputs):
         if value in read:

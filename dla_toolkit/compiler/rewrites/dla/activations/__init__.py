@@ -24,7 +24,10 @@ _REMEDY = "write it with Sigmoid, Tanh and products"
 
 
 def replace_activations(rewriter: Rewriter, *, exact: bool, kept: Container[str]) -> None:
-    """An activation whose input is named in `kept` keeps its input and result as they are, for imported scales."""
+    """Replace each smooth activation by layers that DLA has.
+
+    An activation whose input is named in `kept` keeps its input and result as they are, for imported scales.
+    """
     for spelling in reversed(find_activations(rewriter.graph)):  # So each still has its source when its turn comes.
         match = spelling.match
         if exact and (match.deviation or match.activation.forms[-1].bound):

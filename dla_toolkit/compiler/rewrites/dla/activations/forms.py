@@ -57,7 +57,10 @@ def _odd_cubic(editor: Editor, x: ir.Value, linear: float, cubic: float) -> ir.V
 
 
 def _gelu_gate(editor: Editor, z: ir.Value) -> ir.Value:
-    """The logit of the normal distribution is nearly a cubic. Tanh bounds it in one pass, where a Clip takes three."""
+    """GELU's gate.
+
+    The logit of the normal distribution is nearly a cubic. Tanh bounds it in one pass, where a Clip takes three.
+    """
     return _sigmoid(editor, _odd_cubic(editor, editor.add("Tanh", z), 15.948574, 79.550194))
 
 
@@ -97,13 +100,16 @@ def _negative_expm1(editor: Editor, x: ir.Value) -> ir.Value:
 
 
 def _rough_negative_expm1(editor: Editor, x: ir.Value) -> ir.Value:
-    """A Sigmoid's tail is an exponential."""
+    """exp(min(x, 0)) - 1, from the tail of a Sigmoid, which is an exponential."""
     tail = _sigmoid(editor, editor.add("Relu", scaled(editor, x, -1.0)), -1.05636, -2.5)
     return scaled(editor, tail, 1 + math.exp(2.5), -1.0)
 
 
 def _softsign(editor: Editor, x: ir.Value) -> ir.Value:
-    """It nears 1 so slowly that it takes a Tanh for every octave or two. Gains above 1 act on a bounded term."""
+    """Softsign as a sum of Tanhs.
+
+    It nears 1 so slowly that it takes a Tanh for every octave or two. Gains above 1 act on a bounded term.
+    """
     terms = [editor.add("Tanh", scaled(editor, x, gain)) for gain in _SOFTSIGN_GAINS]
     terms += [editor.add("Tanh", scaled(editor, terms[2], gain)) for gain in _SOFTSIGN_STEEP_GAINS]
     weighted = (scaled(editor, term, weight) for term, weight in zip(terms, _SOFTSIGN_WEIGHTS, strict=True))

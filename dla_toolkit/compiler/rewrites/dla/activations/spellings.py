@@ -162,7 +162,7 @@ def _ancestors(value: ir.Value, dominators: dict[ir.Value, ir.Value]) -> Iterato
 
 
 def _closed_groups(last: ir.Node, dominators: dict[ir.Value, ir.Value]) -> Iterator[tuple[ir.Value, set[ir.Node]]]:
-    """From the smallest up: a source, and the nodes from there to `last`, whose inner tensors nothing else reads."""
+    """Each source with the nodes from there to `last`, if nothing else reads their tensors. Smallest first."""
     members, waiting = set[ir.Node](), [last.outputs[0]]
     for source in _ancestors(last.outputs[0], dominators):
         while waiting:
@@ -198,7 +198,7 @@ def _identify(nodes: tuple[ir.Node, ...], source: ir.Value) -> Match | None:
 
 @functools.lru_cache(256)
 def _best_match(values: bytes, scales: tuple[float, ...]) -> Match | None:
-    """A model repeats its activation, so this is remembered by the function's values."""
+    """The first activation that fits a function's values. It is cached, since a model repeats its activation."""
     y = np.frombuffer(values)
     kept = np.isfinite(y)
     if not kept[np.abs(_PROBES) <= _MUST_BE_FINITE].all():
@@ -209,7 +209,7 @@ def _best_match(values: bytes, scales: tuple[float, ...]) -> Match | None:
 
 
 def _fit(activation: Activation, width: float, x: Array, y: Array) -> Match | None:
-    """Least squares. Far from 0 errors count in proportion, as they do in floating point."""
+    """The least-squares match, if it is close. Far from 0 errors count in proportion, as in floating point."""
     if not 1 / _MUST_BE_FINITE <= abs(width) <= _MUST_BE_FINITE or (width < 0 and activation is not forms.SOFTPLUS):
         return None
     columns = np.stack([activation.true(width * x), np.maximum(x, 0) * (activation is forms.ELU), np.ones_like(x)], 1)

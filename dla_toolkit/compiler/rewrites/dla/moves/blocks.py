@@ -48,7 +48,7 @@ class _Move(NamedTuple):
 
     @property
     def windows(self) -> list[AxisWindow]:
-        """A block that is the whole image needs no stride."""
+        """The block as windows. One that is the whole image needs no stride."""
         shape = dims(self.source)[2:]
         single = [length == (side if self.deepens else 1) for length, side in zip(shape, self.block, strict=True)]
         return [AxisWindow(side, 1 if alone else side) for side, alone in zip(self.block, single, strict=True)]

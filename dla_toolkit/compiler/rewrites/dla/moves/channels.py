@@ -132,7 +132,7 @@ def take_from_previous_conv(rewriter: Rewriter, x: ir.Value, indices: Array) -> 
 
 @rewrite("take its channels with a convolution", "Gather")
 def scattered_by_conv(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    """Before it moves any further. Through a series of channel shuffles its runs would multiply."""
+    """Take scattered channels where they are: through a series of channel shuffles their runs would multiply."""
     x, indices = operand(node), _indices(node)
     if indices is None or len(taken := np.unique(indices)) == dims(x)[1]:
         return None
@@ -203,7 +203,10 @@ def _pieces(x: ir.Value, indices: Array) -> Iterator[tuple[ir.Value, tuple[int, 
 
 
 def _slices_beat_conv(rewriter: Rewriter, x: ir.Value, indices: Array) -> bool:
-    """A piece that cuts through a block of channels takes a one-hot convolution, unless a Conv can make it."""
+    """Whether slices take these channels sooner than one convolution does.
+
+    A piece that cuts through a block of channels takes a one-hot convolution, unless a Conv can make it.
+    """
 
     def ms(source: ir.Value, result: ir.Value) -> float:
         return cost.layers(_nodes_between(source, result), rewriter.target.policy)
@@ -226,7 +229,7 @@ def _nodes_between(x: ir.Value, result: ir.Value) -> list[ir.Node]:
 
 
 def _by_slices(rewriter: Rewriter, x: ir.Value, indices: Array) -> ir.Value | None:
-    """None where one convolution would be faster."""
+    """These channels of x as joined slices, or None where one convolution would be faster."""
     if np.array_equal(indices, np.arange(dims(x)[1])):
         return x
     if not _slices_beat_conv(rewriter, x, indices):

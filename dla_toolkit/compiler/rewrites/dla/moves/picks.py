@@ -49,7 +49,7 @@ def pick_channels(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _readings(value: ir.Value) -> list[_Image]:
-    """Layout normalization has put everything on NCHW but the graph's inputs and outputs."""
+    """The layouts that the value may have. All but the graph's inputs and outputs are NCHW by now."""
     orders = (_AS_IT_IS, _FROM_NHWC) if value.is_graph_input() or value.is_graph_output() else (_AS_IT_IS,)
     return [_Image(value, order) for order in orders if is_image(value) and not value.is_initializer()]
 

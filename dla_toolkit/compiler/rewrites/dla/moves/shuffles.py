@@ -67,7 +67,7 @@ def merge_shuffles(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _ends_a_rearrangement(shuffle: ir.Node) -> bool:
-    """As of a channel shuffle, which `_move_to` knows by the image that it comes back to."""
+    """Whether it comes back to an image from a Transpose of higher rank, as a channel shuffle does."""
     x = operand(shuffle)
     return is_image(shuffle.outputs[0]) and len(dims(x)) > 4 and made_by(x, "Transpose") is not None
 
@@ -135,7 +135,7 @@ def _shuffles_up_to(shuffle: ir.Node) -> list[ir.Node]:
 
 
 def _is_inner(rewriter: Rewriter, shuffle: ir.Node) -> bool:
-    """Otherwise it is packing, or the host's."""
+    """Whether the shuffle would be a layer of the loadable, and neither packing nor the host's."""
     return rewriter.precedes_work(shuffle) and not _is_input_packing(shuffle)
 
 
@@ -144,7 +144,7 @@ def is_packing(shuffle: ir.Node) -> bool:
 
 
 def _is_input_packing(shuffle: ir.Node) -> bool:
-    """Packing gives an input one form, so all its readers must want that."""
+    """Whether packing can do the shuffle. It gives an input one form, so all its readers must want that."""
     first = _shuffles_up_to(shuffle)[0]
     source, form = operand(first), (first.op_type, dims(first.outputs[0]))
     return source.is_graph_input() and all((n.op_type, static_shape(n.outputs[0])) == form for n in source.consumers())
@@ -155,7 +155,7 @@ def _is_output_packing(shuffle: ir.Node) -> bool:
 
 
 def can_stay(rewriter: Rewriter, shuffle: ir.Node) -> bool:
-    """Shuffles of rank 4 are packing at an input or output, and elsewhere layers that DLA may have."""
+    """Whether the shuffle needs no convolution: it has rank 4 at most, and is packing or a layer that fits."""
     chain = _shuffles_up_to(shuffle)
     if any(len(dims(node.outputs[0])) > 4 for node in chain) or made_by(operand(chain[0]), *PERMUTATIONS):
         return False

@@ -54,7 +54,7 @@ def regroup(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 @rewrite(_REMEDY, *ops.REDUCTIONS, *ops.GLOBAL_POOLS)
 def reduce_regrouped(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    """Of a whole image, such as the points of a cloud, whose shape then makes no difference."""
+    """Fold a long row before a reduction of the whole image, such as the points of a cloud."""
     x = query.operand(node)
     if not is_fixed_2d(node) or dims(x)[3] in limits.DIMENSION or dims(node.outputs[0]) != (*dims(x)[:2], 1, 1):
         return None

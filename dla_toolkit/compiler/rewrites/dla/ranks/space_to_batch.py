@@ -161,7 +161,7 @@ class _Unbatcher:
         return self._rewriter.copy_of(node, *inputs, **window_attributes(windows))
 
     def _shuffle(self, node: ir.Node, phases: _Phases, depth: int) -> ir.Value | None:
-        """One that only moves axes, as between NHWC and NCHW."""
+        """The whole result of a shuffle that only moves axes, as between NHWC and NCHW."""
         x, sources = operand(node), axis_sources(node)
         blocked = long_axes(phases.blocks)
         if sources is None or sources.get(0) != 0 or not sources.keys() >= set(blocked):
@@ -178,7 +178,7 @@ class _Unbatcher:
 
 
 def _treats_phases_alike(node: ir.Node, blocks: Shape) -> bool:
-    """And each by itself, so that it can work on the whole tensor."""
+    """Whether the layer treats all phases alike and each by itself, so that it can work on the whole tensor."""
     if node.op_type in (*ARITHMETIC, "PRelu"):
         shape = dims(node.outputs[0])
         constants = [aligned_shape(dims(v), len(shape)) for v in node.inputs if is_constant(v)]

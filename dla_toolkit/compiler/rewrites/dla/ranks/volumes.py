@@ -53,7 +53,7 @@ Frames = list[ir.Value]
 
 
 def _flat(items: Sequence[int]) -> list[int]:
-    """Without the depth's."""
+    """The items of a volume's axes, without the depth's."""
     return [*items[:_DEPTH], *items[_DEPTH + 1 :]]
 
 
@@ -83,7 +83,7 @@ class _Frames:
         return rewriter.reshape(result, dims(node.outputs[0]))
 
     def _of(self, rewriter: Rewriter, x: ir.Value) -> Frames:
-        """A value of lower rank lines up from the right, as in broadcasting."""
+        """The value's frames. One of lower rank lines up from the right, as in broadcasting."""
         shape = aligned_shape(dims(x), 5)
         if (stack := x.producer()) and _IS_STACK in stack.meta and len(dims(x)) == 5:
             return _frames_in(stack)
@@ -96,7 +96,7 @@ class _Frames:
 
 @rewrite("compute it on the volume with its channels first", *_ALIKE, *ops.ARITHMETIC, *ops.REDUCTIONS, "Concat")
 def channels_first(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    """Of a layer that TensorFlow leaves on NDHWC. The transposes of neighbours then cancel."""
+    """Put on NCDHW a layer that TensorFlow leaves on NDHWC. The transposes of neighbours then cancel."""
     computed = query.activations(node)
     transposes = [plain_producer(value, "Transpose") for value in computed]
     if not all(each and permutation(each) == _TO_NDHWC for each in transposes):
@@ -145,7 +145,7 @@ def _can_lower(node: ir.Node) -> bool:
 
 
 def _take_apart(rewriter: Rewriter, x: ir.Value, shape: Shape) -> Frames:
-    """Through an image that packing can make of an input: the frames one below another, or else in the channels."""
+    """The frames of x, cut from an image that packing can make: one below another, or else in the channels."""
     n, channels, depth, height, width = shape
     if depth * height in limits.DIMENSION:
         tall = rewriter.reshape(x, (n, channels, depth * height, width))
@@ -282,7 +282,7 @@ def _pool(rewriter: Rewriter, node: ir.Node, frames: Frames) -> Frames:
 
 
 def _weighted_sum(rewriter: Rewriter, terms: Sequence[tuple[ir.Value, float]]) -> ir.Value:
-    """Scaled first, since the sum may not fit FP16."""
+    """The frames times their shares, added. They are scaled first, since their sum may not fit FP16."""
     return rewriter.combine("Add", [rewriter.scale_shift(frame, share) for frame, share in terms])
 
 

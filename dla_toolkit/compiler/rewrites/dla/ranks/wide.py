@@ -39,7 +39,7 @@ def _run(shape: Shape) -> int | None:
 
 
 def _bounds(value: ir.Value) -> list[tuple[int, int]]:
-    """The same for all tensors of one shape, so that the pieces of neighbours match."""
+    """The channels of each piece. They are the same for all tensors of one shape, so neighbours' pieces match."""
     run, most = _run(dims(value)) or 1, limits.DIMENSION.high
     unit = next(unit for unit in (math.lcm(run, 64), math.lcm(run, limits.CHANNEL_GRID), run) if unit <= most)
     return even_parts(dims(value)[1], most, unit)
@@ -57,7 +57,7 @@ def _piece(rewriter: Rewriter, x: ir.Value, start: int, stop: int) -> ir.Value:
 
 
 def _from_rows(rewriter: Rewriter, x: ir.Value, start: int, stop: int) -> ir.Value:
-    """The same of a tensor that is an input, or a flattened image."""
+    """These channels of a wide tensor that is an input, or a flattened image."""
     batch, channels, height, width = dims(x)
     source = operand(shuffle) if (shuffle := plain_producer(x, *ops.RESHAPES)) else x
     if is_image(source) and not _is_wide(source) and dims(source)[0] == batch and channels % dims(source)[1] == 0:
@@ -141,7 +141,7 @@ def slice_of_pieces(rewriter: Rewriter, node: ir.Node) -> Replacement:
 
 @rewrite(_REMEDY, "Reshape", "Concat")
 def join_pieces(rewriter: Rewriter, node: ir.Node) -> Replacement:
-    """Once every layer that can has taken its pieces: a Reshape to an image that fits, or the Concat if it is read."""
+    """Join the pieces that are left, for a Reshape to an image that fits or for a Concat that is still read."""
     y = node.outputs[0]
     concat = made_by(operand(node), "Concat") if node.op_type == "Reshape" else node
     if concat is None or not is_plain(concat) or not _is_wide(x := concat.outputs[0]) or query.axis_of(concat) != 1:

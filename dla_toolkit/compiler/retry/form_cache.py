@@ -13,7 +13,7 @@ from dla_toolkit.compiler.retry.forms import FORMS, Choice, Form, adding
 log = logging.getLogger(__name__)
 
 
-class Memory:
+class FormCache:
     """One empty file for each form, in a folder for the TensorRT, the chip and the precision.
 
     So there is no content to damage, and builds that run at once cannot lose each other's entries.
@@ -27,7 +27,7 @@ class Memory:
         return adding(frozenset(), *(form for form in FORMS if os.path.lexists(self.folder / form.name)))
 
     def update(self, needed: Collection[Form], not_needed: Collection[Form]) -> None:
-        """It only saves time, so trouble with it must not cost the loadable."""
+        """Record which forms were needed. That only saves time, so trouble with it must not cost the loadable."""
         try:
             for form in FORMS:
                 if form in needed:
