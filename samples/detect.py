@@ -14,7 +14,7 @@ from dla_toolkit._util.saving import check_not_inputs
 from dla_toolkit._util.text import printable
 from dla_toolkit.data.images import open_picture
 from dla_toolkit.loadable.task import SelectionRule
-from dla_toolkit.predict.sources import save_drawing as save
+from dla_toolkit.predict.drawings import save_drawing as save
 from dla_toolkit.tasks.decoding import select
 from dla_toolkit.tasks.drawing import draw
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,10 +55,14 @@ class PictureReader:
     def __init__(self, white_level: float | None = None, data_set: Sequence[Path] = ()) -> None:
         self._white_level, self._unseen = white_level, iter(data_set)
         self._is_16_bit = False
+        self.sizes: dict[Path, tuple[int, int]] = {}
+        """The upright width and height of each file that has been read."""
 
     def read(self, path: files.StrPath) -> Iterator[Image.Image]:
         for page in _decode(Path(path)):
-            yield self._as_8_bits(page, path) if isinstance(page, _DeepPage) else page
+            picture = self._as_8_bits(page, path) if isinstance(page, _DeepPage) else page
+            self.sizes[Path(path)] = picture.size
+            yield picture
 
     def _as_8_bits(self, page: _DeepPage, path: files.StrPath) -> Image.Image:
         values = page.colours
@@ -106,6 +110,12 @@ def stored_values(path: Path) -> Array:
     """The upright HWC values of a picture whose pixels are numbers, such as a mask. A palette is not applied."""
     with _open(path) as stored:
         return np.atleast_3d(np.asarray(ImageOps.exif_transpose(stored)))
+
+
+def leading_exif(path: Path) -> Mapping[int, Any]:
+    """The EXIF tags ahead of a picture's pixels. To look behind those, Pillow would decode all of a PNG."""
+    with _open(path) as stored:
+        return stored.getexif() if "exif" in stored.info else {}
 
 
 def count_pages(path: Path) -> int:

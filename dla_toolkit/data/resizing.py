@@ -152,14 +152,15 @@ def source_planes(frame: Frame, planes: tuple[Array, ...]) -> tuple[Array, ...]:
 def input_tables(tensor: Tensor, preprocess: Preprocess) -> Array:
     """For each channel of an input, the value that each of the 256 levels has in it."""
     image = ImageShape.of(tensor)
+    levels = np.tile(np.arange(256, dtype=np.uint8), (image.channels, 1))
     if tensor.dtype == "uint8":
         if (preprocess.mean, preprocess.std) != ((0,), (1,)) and not preprocess.keeps_levels:
             raise InputError(
                 f"Input {tensor.name!r} takes raw uint8 pixels, so a mean and std cannot apply. Drop them."
             )
-        return _levels(image.channels)
+        return levels
     _, gain, bias = preprocess.normalization(image.frame_kind, image.channels)
-    return _levels(image.channels) * np.array(gain, np.float32)[:, None] + np.array(bias, np.float32)[:, None]
+    return levels * np.array(gain, np.float32)[:, None] + np.array(bias, np.float32)[:, None]
 
 
 def to_input(frame: Frame, tensor: Tensor, preprocess: Preprocess) -> Array:
@@ -168,18 +169,7 @@ def to_input(frame: Frame, tensor: Tensor, preprocess: Preprocess) -> Array:
     return fitting.look_up(fitting.resized([frame]), input_tables(tensor, preprocess))
 
 
-def to_rgb(frame: Frame) -> Array:
-    """A frame's region at its own size, as uint8 of (batch, height, width, 3)."""
-    left, top, right, bottom = frame.region
-    fitting = _fitting(Preprocess(antialias=False), ImageShape(3, bottom - top, right - left, channels_last=True))
-    return fitting.look_up(fitting.resized([frame]), _levels(3))
-
-
 _fitting = lru_cache(4)(Fitting)
-
-
-def _levels(channels: int) -> Array:
-    return np.tile(np.arange(256, dtype=np.uint8), (channels, 1))
 
 
 def _axis(region: tuple[int, ...], target: tuple[int, ...], scale: float, offset: float, size: int) -> Axis:

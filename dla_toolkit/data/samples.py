@@ -88,6 +88,11 @@ class Samples:
         size = self.batch or 1
         return self.names[index * size : (index + 1) * size]
 
+    def picture_size(self, path: Path) -> tuple[int, int]:
+        """The upright width and height of a picture file that has been read."""
+        assert self._reader
+        return self._reader.sizes[path]
+
     def _entries(self) -> Iterator[tuple[str | None, Feeds]]:
         tensors = self._interface.inputs
         for index, item in enumerate(self._items):

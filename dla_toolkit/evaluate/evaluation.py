@@ -181,7 +181,7 @@ class Scorer:
             raise InputError(f"{picture} holds several samples, but has the labels of one. Give each a file.")
         if not (_is_located(self._task) and preprocess):
             return [self._labels.of(index, (0, 0))], None
-        size = images.open_picture(picture, white_level=float("inf")).size  # Whatever its depth.
+        size = self.samples.picture_size(picture)
         return [self._labels.of(index, size)], [Placement.of(preprocess, size, self._task.input_size)]
 
 

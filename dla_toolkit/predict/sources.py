@@ -1,42 +1,36 @@
 """Predicts on a picture, a folder of pictures or a video, and saves drawings and JSON Lines."""
 
 import collections
-import functools
-import io
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
-from PIL import ExifTags, Image
+from PIL import Image
 
 from dla_toolkit._util import files, saving
 from dla_toolkit._util.progress import track
 from dla_toolkit.data import images
-from dla_toolkit.data.picture_files import count_pages
+from dla_toolkit.data.picture_files import PictureReader, count_pages
 from dla_toolkit.data.samples import folder_files
 from dla_toolkit.errors import InputError
+from dla_toolkit.predict.drawings import DRAWING, drawing_paths, saving_drawings
 from dla_toolkit.predict.predictor import Predictor
 from dla_toolkit.predict.records import as_record
 from dla_toolkit.tasks.drawing import draw
 from dla_toolkit.tasks.results import Prediction
 
+log = logging.getLogger(__name__)
+
 VIDEO_SUFFIXES = (".avi", ".flv", ".h264", ".h265", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpg", ".ts", ".webm")
 RECORDS_NAME = "predictions.jsonl"
 
-_SOFTWARE = "dla_toolkit predict"
-_KEPT_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
-
-
-def _is_drawing(path: Path) -> bool:
-    with Image.open(path, formats=("JPEG", "PNG")) as picture:
-        return picture.getexif().get(ExifTags.Base.Software) == _SOFTWARE
-
-
-_DRAWING = saving.Kind("drawing", _is_drawing)
 _RECORDS = saving.Kind("predictions", lambda path: files.read_start(path, 32).startswith(b'{"source":'))
 
 
@@ -49,6 +43,8 @@ class PredictionSummary:
     frames: int = 0
     drawings: list[Path] = field(default_factory=list)
     found: collections.Counter[str] = field(default_factory=collections.Counter)
+    unreadable: list[InputError] = field(default_factory=list)
+    """An error for each file that could not be read to its end. All the rest has its results."""
 
 
 class _Item(NamedTuple):
@@ -68,13 +64,13 @@ def predict_files(predictor: Predictor, source: files.StrPath, output: files.Str
         raise InputError(f"The source {source} {'is not a regular file' if source.exists() else 'does not exist'}.")
     is_video = source.is_file() and source.suffix.lower() in VIDEO_SUFFIXES
     summary = PredictionSummary(output / RECORDS_NAME, is_video)
-    draws = not predictor.task or predictor.task.kind != "embed"
     with ExitStack() as stack:
         if is_video:
-            items, count = _video_items(source, output, stack, summary.drawings, draws)
+            draws = not predictor.task or predictor.task.kind != "embed"
+            items, count = _video_items(source, output, stack, summary, draws)
         else:
-            items, count = _picture_items(source, output, predictor.preprocess.white_level, summary.drawings)
-        records = stack.enter_context(saving.open_output(summary.records, _RECORDS))
+            items, count = _picture_items(source, output, stack, summary, predictor.preprocess.white_level)
+        records = stack.enter_context(_open_records(summary.records))
         ahead, behind = itertools.tee(items)
         results = predictor.map(item.picture for item in ahead)
         for found, item in zip(track(results, "Predicting", count), behind, strict=True):
@@ -84,71 +80,89 @@ def predict_files(predictor: Predictor, source: files.StrPath, output: files.Str
                 item.save(draw(item.picture, found))
             summary.frames += 1
             summary.found.update(each["name"] for each in record.get("detections", record.get("classes", [])[:1]))
-    summary.drawings = summary.drawings if draws else []
+        if not summary.frames:
+            raise next(iter(summary.unreadable), InputError(f"The source {source} has only thumbnails."))
     return summary
 
 
+@contextmanager
+def _open_records(path: Path) -> Iterator[BinaryIO]:
+    """Opens the JSON Lines. If the run stops, an earlier file stays, and the lines so far are saved beside it."""
+    unfinished = path.with_suffix(".partial.jsonl")
+    with saving.open_output(path, _RECORDS) as file:
+        try:
+            yield file
+        except BaseException:
+            if file.tell():
+                file.flush()
+                with saving.open_output(unfinished, _RECORDS) as copy, Path(file.name).open("rb") as lines:
+                    shutil.copyfileobj(lines, copy)
+                log.warning("The results so far are in %s.", unfinished)
+            raise
+    if _RECORDS.recognises(unfinished):
+        unfinished.unlink()
+
+
+@contextmanager
+def _skipping_unreadable(summary: PredictionSummary) -> Iterator[None]:
+    """Notes the error of a damaged file. One that asks for an option would come from every file, so it passes."""
+    try:
+        yield
+    except InputError as error:
+        if error.option:
+            raise
+        summary.unreadable.append(error)
+
+
 def _picture_items(
-    source: Path, output: Path, white_level: float | None, drawings: list[Path]
-) -> tuple[Iterator[_Item], int]:
+    source: Path, output: Path, stack: ExitStack, summary: PredictionSummary, white_level: float | None
+) -> tuple[Iterable[_Item], int]:
     paths = folder_files(source) if source.is_dir() else [source]
-    paths = [path for path in paths if not _DRAWING.recognises(path)] or paths  # Earlier results may lie among them.
-    if not paths or paths[0].suffix.lower() not in images.SUFFIXES:
+    paths = [path for path in paths if not DRAWING.recognises(path)] or paths  # Earlier results may lie among them.
+    if paths[0].suffix.lower() not in images.SUFFIXES:
         kinds = ", ".join((*images.SUFFIXES, *VIDEO_SUFFIXES))
         raise InputError(f"The source {source} is not a picture, a folder of pictures or a video. We read {kinds}.")
-    names = [path.relative_to(source if source.is_dir() else source.parent) for path in paths]
-    targets = [_drawing_paths(output / name, count_pages(path)) for name, path in zip(names, paths, strict=True)]
-    drawings += itertools.chain(*targets)
+    root, targets = source if source.is_dir() else source.parent, dict[Path, list[Path]]()
+    for path in paths:
+        with _skipping_unreadable(summary):
+            targets[path] = drawing_paths(output / path.relative_to(root), count_pages(path))
+    drawings = collections.Counter(itertools.chain.from_iterable(targets.values()))
     saving.check_not_inputs(drawings, paths)
-    for target, count in collections.Counter(drawings).items():
+    for target, count in drawings.items():
         if count > 1:
             raise InputError(f"Two pictures would both be drawn as {target}. Rename one.")
-        saving.check_file(target, _DRAWING)
-    reader = images.picture_reader(white_level, paths)
+        saving.check_file(target, DRAWING)
+    reader, save = PictureReader(white_level, [*targets]), stack.enter_context(saving_drawings(summary.drawings))
 
     def items() -> Iterator[_Item]:
-        for path, name, pages in zip(paths, names, targets, strict=True):
-            for number, (picture, target) in enumerate(zip(reader.read(path), pages, strict=True)):
-                origin = {"source": str(name)} | ({"frame": number} if len(pages) > 1 else {})
-                yield _Item(picture, origin, functools.partial(save_drawing, path=target))
+        for path, pages in targets.items():
+            with _skipping_unreadable(summary):
+                for number, (picture, target) in enumerate(zip(reader.read(path), pages, strict=True)):
+                    origin = {"source": str(path.relative_to(root))} | ({"frame": number} if len(pages) > 1 else {})
+                    yield _Item(picture, origin, partial(save, target))
 
     return items(), len(drawings)
 
 
-def _drawing_paths(named: Path, pages: int) -> list[Path]:
-    if pages == 1:
-        return [named if named.suffix.lower() in _KEPT_FORMATS else Path(f"{named}.png")]
-    return [Path(f"{named}.{page:0{len(str(pages - 1))}}.png") for page in range(pages)]
-
-
-def save_drawing(picture: Image.Image, path: Path) -> None:
-    """Saves a drawing with a mark, so that a later run can tell it from a photograph."""
-    if path.suffix.lower() not in _KEPT_FORMATS:
-        raise InputError(f"Cannot write {path}: a drawing's name ends in {' or '.join(_KEPT_FORMATS)}.")
-    content, exif = io.BytesIO(), Image.Exif()
-    exif[ExifTags.Base.Software] = _SOFTWARE
-    picture.save(content, _KEPT_FORMATS[path.suffix.lower()], exif=exif, quality=90, compress_level=1)
-    saving.write_file(path, content.getvalue(), _DRAWING)
-
-
 def _video_items(
-    source: Path, output: Path, stack: ExitStack, drawings: list[Path], draws: bool
-) -> tuple[Iterator[_Item], int | None]:
+    source: Path, output: Path, stack: ExitStack, summary: PredictionSummary, draws: bool
+) -> tuple[Iterable[_Item], int | None]:
     from dla_toolkit.predict.video import read_video, write_video
 
-    drawings.append(target := output / f"{source.stem}.mp4")
+    target = output / f"{source.stem}.mp4"
     saving.check_not_inputs([target], [source])
     video = stack.enter_context(read_video(source))
     writer = stack.enter_context(write_video(target, video.rate)) if draws else None
+    summary.drawings += [target] * draws
 
     def save(time: float, picture: Image.Image) -> None:
         assert writer is not None
         writer.add(picture, time)
 
-    items = (
-        _Item(
-            picture, {"source": source.name, "frame": number, "time_s": round(time, 4)}, functools.partial(save, time)
-        )
-        for number, (picture, time) in enumerate(video)
-    )
-    return items, video.count
+    def items() -> Iterator[_Item]:
+        with _skipping_unreadable(summary):
+            for number, (picture, time) in enumerate(video):
+                origin = {"source": source.name, "frame": number, "time_s": round(time, 4)}
+                yield _Item(picture, origin, partial(save, time))
+
+    return items(), video.count

@@ -5,10 +5,10 @@ import numpy as np
 from dla_toolkit.types import Array
 
 _BLOCK = 128
-"""NMS compares this many boxes at a time with each other, which keeps its matrices in the cache."""
-_WINDOW = 512
-"""And it looks this far ahead for those that their survivors suppress."""
-_IS_WORSE = np.triu(np.ones((_BLOCK, _BLOCK), bool), 1)
+"""NMS starts with this many boxes, and goes on in larger windows. Small steps keep its arrays in the cache."""
+_WINDOW = 384
+_CROWDED = 8  # Candidates for each box that is kept.
+_CLASSES_APART = 1e7  # Pixels.
 _TINY = 1e-7
 _CORNER_SIGNS = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]], np.float32)
 
@@ -31,32 +31,6 @@ def envelopes(xywhr: Array) -> Array:
     """The upright box around each oriented one."""
     points = corners(xywhr)
     return np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1)
-
-
-def box_iou(a: Array, b: Array) -> Array:
-    """The intersection over union of each box of `a` with each of `b`."""
-    a, b = _planes(a), _planes(b)
-    shared = np.maximum(_intersections(a, b), 0)
-    iou: Array = shared / np.maximum(_area(a)[:, None] + _area(b) - shared, _TINY)
-    return iou
-
-
-def _planes(boxes: Array) -> Array:
-    return np.ascontiguousarray(boxes.T)
-
-
-def _area(planes: Array) -> Array:
-    area: Array = (planes[2] - planes[0]) * (planes[3] - planes[1])
-    return area
-
-
-def _intersections(a: Array, b: Array) -> Array:
-    """The area that each box of `a` shares with each of `b`. Where there is none, it may be below 0."""
-    sides = np.minimum(a[2:, :, None], b[2:, None])
-    sides -= np.maximum(a[:2, :, None], b[:2, None])
-    shared: Array = np.maximum(sides[0], np.zeros(sides.shape[1:], sides.dtype), out=sides[0])  # A scalar is slower.
-    shared *= sides[1]
-    return shared
 
 
 def probiou(a: Array, b: Array) -> Array:
@@ -87,36 +61,63 @@ def nms(boxes: Array, class_id: Array, iou: float, limit: int) -> Array:
     Upright boxes (xyxy) get greedy NMS. Oriented ones (xywhr) get Fast NMS by ProbIoU, as their models are scored:
     there a box that is suppressed still suppresses others.
     """
-    return (_greedy_nms if boxes.shape[1] == 4 else _fast_nms)(boxes, class_id.astype(np.int32), iou, limit)[:limit]
+    if iou >= 1 or len(boxes) < 2:
+        return np.arange(min(len(boxes), limit))
+    return (_greedy_nms if boxes.shape[1] == 4 else _fast_nms)(boxes, class_id, iou, limit)[:limit]
 
 
 def _greedy_nms(boxes: Array, class_id: Array, iou: float, limit: int) -> Array:
-    planes = _planes(boxes)
-    shares = _area(planes) * (iou / (1 + iou))  # IoU > t where the intersection exceeds t / (1 + t) of both areas.
-
-    def overlapping(rows: Array | slice, columns: Array | slice) -> Array:
-        a, b = (planes[:, each] if isinstance(each, slice) else planes.take(each, axis=1) for each in (rows, columns))
-        over: Array = _intersections(a, b) > shares[rows][:, None] + shares[columns]
-        over &= class_id[rows][:, None] == class_id[columns]
-        return over
-
-    kept = _survivors(overlapping(slice(_BLOCK), slice(_BLOCK)))
+    planes = np.empty((6, len(boxes)), np.promote_types(boxes.dtype, np.float32))
+    planes[:4], planes[5] = boxes.T, class_id
+    # IoU > t where the intersection exceeds t / (1 + t) of both areas.
+    planes[4] = (planes[2] - planes[0]) * (planes[3] - planes[1]) * (iou / (1 + iou))
+    kept = _survivors(planes[:, :_BLOCK], iou)
     for start in range(_BLOCK, len(boxes), _WINDOW):
-        waiting, newly_kept = np.arange(start, min(start + _WINDOW, len(boxes))), kept
-        while len(kept) < limit and len(waiting := waiting[~_any(overlapping(newly_kept, waiting))]):
-            block, waiting = waiting[:_BLOCK], waiting[_BLOCK:]
-            newly_kept = block[_survivors(overlapping(block, block))]
-            kept = np.concatenate([kept, newly_kept])
+        if len(kept) >= limit:
+            break
+        window = np.arange(start, min(start + _WINDOW, len(boxes)))
+        if _CROWDED * len(kept) < start:  # Most are twins of the few that are kept, and would make many pairs.
+            over = _overlap(planes.take(kept, axis=1)[..., None], planes[:, None, start : start + _WINDOW])
+            window = window[~over.any(axis=0)]
+        if len(window):
+            both = np.concatenate([kept, window])
+            kept = both[_survivors(planes.take(both, axis=1), iou)]
     return kept
 
 
-def _survivors(over: Array) -> Array:
+def _overlap(a: Array, b: Array) -> Array:
+    """Whether boxes of one class pass the IoU. The first axis is left, top, right, bottom, share of area, class."""
+    sides = np.minimum(a[2:4], b[2:4])
+    sides -= np.maximum(a[:2], b[:2])
+    over: Array = (sides[0] * sides[1] > a[4] + b[4]) & (sides[0] > 0) & (a[5] == b[5])
+    return over
+
+
+def _survivors(planes: Array, iou: float) -> Array:
     """Cluster-NMS (Zheng et al.): in each round only the last one's survivors suppress, which settles on greedy NMS."""
-    over &= _IS_WORSE[: len(over), : len(over)]
-    survives = ~_any(over)
-    while (again := ~_any(over.compress(survives, axis=0))).tobytes() != survives.tobytes():
-        survives = again
-    return survives.nonzero()[0]
+    better, worse = _overlapping_pairs(planes, iou)
+    is_suppressed, suppressed = np.zeros(planes.shape[1], bool), worse
+    is_suppressed[suppressed] = True
+    while (again := worse.compress(~is_suppressed.take(better))).tobytes() != suppressed.tobytes():
+        is_suppressed[suppressed], suppressed = False, again
+        is_suppressed[suppressed] = True
+    return (~is_suppressed).nonzero()[0]
+
+
+def _overlapping_pairs(planes: Array, iou: float) -> tuple[Array, Array]:
+    """The lower and the higher index of each pair that passes the IoU, by sweep and prune.
+
+    Sorted by class and left edge, a box can pass it only with those that start within 1 - IoU of its width.
+    """
+    edges = planes[5].astype(np.float64) * _CLASSES_APART + planes[0]
+    order = edges.argsort()
+    edges, planes, places = edges.take(order), planes.take(order, axis=1), np.arange(1, len(order) + 1)
+    counts = np.maximum(edges.searchsorted(edges + (planes[2] - planes[0]) * (1.0001 - iou)) - places, 0)
+    ends = counts.cumsum()
+    others = np.arange(ends[-1]) + (places + counts - ends).repeat(counts)
+    passing = _overlap(planes.repeat(counts, axis=1), planes.take(others, axis=1))
+    first, second = order.repeat(counts).compress(passing), order.take(others.compress(passing))
+    return np.minimum(first, second), np.maximum(first, second)
 
 
 def _fast_nms(boxes: Array, class_id: Array, iou: float, limit: int) -> Array:
@@ -125,10 +126,5 @@ def _fast_nms(boxes: Array, class_id: Array, iou: float, limit: int) -> Array:
         if len(kept) < limit:
             block, better = slice(start, start + _BLOCK), slice(start + _BLOCK)
             over = (probiou(boxes[better], boxes[block]) >= iou) & (class_id[better, None] == class_id[block])
-            kept = np.concatenate([kept, start + np.flatnonzero(~_any(np.triu(over, 1 - start)))])
+            kept = np.concatenate([kept, start + np.flatnonzero(~np.triu(over, 1 - start).any(axis=0))])
     return kept
-
-
-def _any(over: Array) -> Array:
-    in_column: Array = np.logical_or.reduce(over)
-    return in_column

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from dla_toolkit import Frame, Predictor, build_loadable
-from dla_toolkit.data.resizing import to_rgb
 from tests import yolos
 from tests.conftest import ROOT
 from tests.integrations.conftest import ZOO_VENV
+from tests.packing.frames import to_rgb
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not ZOO_VENV, reason="run make integrations")]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dla_toolkit import Frame, Predictor
-from dla_toolkit.tasks.boxes import box_iou
+from dla_toolkit.tasks.metrics import overlap
 from tests.integrations.test_ultralytics import PICTURES, QUIET, build, export, ultralytics  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,13 @@ def test_detections_are_ultralytics(task, nms, export):  # noqa: F811
             found, (theirs,) = predict(Frame(picture, "bgr")), model(picture, imgsz=96, retina_masks=True, **QUIET)
             boxes = (theirs.boxes if theirs.obb is None else theirs.obb).numpy()
             assert found.names == theirs.names
-            overlaps = box_iou(boxes.xyxy, found.xyxy) * (boxes.cls[:, None] == found.class_id)
+            overlaps = overlap.overlaps(
+                *(
+                    overlap.Objects(*each)
+                    for each in ((boxes.xyxy, boxes.cls, boxes.conf), (found.xyxy, found.class_id, found.confidence))
+                ),
+                "box",
+            )
             seen = np.flatnonzero((boxes.xyxy[:, 2:] - boxes.xyxy[:, :2]).min(axis=1) > 8)
             matches += (overlaps[seen].max(axis=1) > 0.9).tolist()
             best = seen[:5]

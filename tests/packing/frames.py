@@ -23,6 +23,12 @@ def levels(frame, preprocess, size, channels=3):
     return fitting.look_up(fitting.resized([frame]), np.tile(np.arange(256, dtype=np.uint8), (channels, 1)))
 
 
+def to_rgb(frame):
+    """The frame's region at its own size."""
+    left, top, right, bottom = frame.region
+    return levels(frame, Preprocess(antialias=False), (right - left, bottom - top))
+
+
 def any_size(rng):
     return int(rng.choice(_SIDES)), int(rng.choice(_SIDES[:14]))
 

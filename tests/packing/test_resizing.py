@@ -6,13 +6,13 @@ from PIL import Image
 
 from dla_toolkit import Frame, InputError, Preprocess, _native
 from dla_toolkit.data.frame import PIXEL_FORMATS
-from dla_toolkit.data.resizing import Fitting, ImageShape, to_rgb
+from dla_toolkit.data.resizing import Fitting, ImageShape
 from dla_toolkit.loadable.layout import Layout
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.packing import make_packer
 from tests.packing import reference
 from tests.packing.arrays import assert_same_bits, fenced
-from tests.packing.frames import YUV, any_frame, any_preprocess, any_size, exact_colours, exact_levels, levels
+from tests.packing.frames import YUV, any_frame, any_preprocess, any_size, exact_colours, exact_levels, levels, to_rgb
 
 
 def any_channels(rng, format):

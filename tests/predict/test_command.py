@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from dla_toolkit import Predictor
+from dla_toolkit import Predictor, virtual
 from tests import yolos
 from tests.command import refusal, toolkit, toolkit_json
 
@@ -66,6 +66,45 @@ def test_a_video_keeps_its_frames_and_their_times(built):
     with av.open("out/clip.mp4") as drawn:
         assert [frame.time for frame in drawn.decode(video=0)] == pytest.approx(np.arange(12) / 5)
     assert "would replace an input" in refusal("predict", built("v8-pose"), "out/clip.mp4", "-o", "out")
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_damaged_picture_costs_only_its_own_results(built, kept):
+    toolkit("predict", built("v8"), "photos", "-o", "sound")
+    Image.fromarray(yolos.picture(640, 480)).save("photos/b.jpg")
+    os.truncate("photos/b.jpg", int(kept * Path("photos/b.jpg").stat().st_size))
+    result = toolkit("predict", built("v8"), "photos", "--json", status=2)
+    assert "photos/b.jpg" in result.stderr
+    assert records() == records("sound")
+    assert sorted(json.loads(result.stdout)["drawings"]) == sorted(map(str, Path("predictions").rglob("*.png")))
+    assert "photos/b.jpg" in refusal("predict", built("v8"), "photos/b.jpg")
+    assert records() == records("sound")
+
+
+def test_a_video_is_read_up_to_its_damage(built):
+    with av.open("clip.mov", "w") as container:
+        stream = container.add_stream("png", 5)
+        stream.codec_context.width, stream.codec_context.height, stream.codec_context.pix_fmt = 120, 70, "rgb24"
+        for seed in range(12):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(yolos.picture(120, 70, seed), "rgb24")))
+        container.mux(stream.encode(None))
+    Path("clip.mov").write_bytes(b"JUNK".join(Path("clip.mov").read_bytes().rsplit(b"\x89PNG", 3)))
+    assert "clip.mov" in toolkit("predict", built("v8"), "clip.mov", status=2).stderr
+    with av.open("predictions/clip.mp4") as drawn:
+        assert len(list(drawn.decode(video=0))) == len(records()) == 9
+
+
+def test_a_run_that_stops_keeps_its_lines_and_the_earlier_ones(built):
+    toolkit("predict", built("v8"), "photos")
+    earlier = records()
+    with virtual.configured():
+        virtual.fail_task(after=2, count=None)
+        assert "partial.jsonl" in toolkit("predict", built("v8"), "photos", "--core", 0, status=3).stderr
+    lines = Path("predictions/predictions.partial.jsonl").read_text().splitlines()
+    assert records() == earlier
+    assert list(map(json.loads, lines)) in (earlier[:1], earlier[:2])
+    toolkit("predict", built("v8"), "photos")
+    assert not Path("predictions/predictions.partial.jsonl").exists()
 
 
 def test_its_own_drawings_within_the_source_are_replaced_and_not_read(built):

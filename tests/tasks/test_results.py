@@ -19,16 +19,17 @@ def plain_iou(a, b):
     return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
 
 
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(
     st.integers(0, 400) | st.just(700),
     st.integers(1, 3),
     st.sampled_from([0.0, 0.3, 0.7, 1.0]),
     st.sampled_from([5, 150, 999]),
+    st.sampled_from([3, 60, 400]),
 )
-def test_nms_is_greedy_within_each_class(count, classes, iou, limit):
+def test_nms_is_greedy_within_each_class(count, classes, iou, limit, spread):
     random = np.random.default_rng(count)
-    boxes = to_xyxy(random.uniform([0, 0, 20, 20], [60, 60, 40, 40], (count, 4)))
+    boxes = to_xyxy(random.uniform([-spread, 0, 20, 20], [0, spread, 40, 40], (count, 4)))
     class_id, expected, rows = random.integers(0, classes, count), [], boxes.tolist()
     for index, box in enumerate(rows):
         if all(class_id[better] != class_id[index] or plain_iou(rows[better], box) <= iou for better in expected):

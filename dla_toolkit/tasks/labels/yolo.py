@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,7 +85,7 @@ class _Parser(NamedTuple):
         for number, text in enumerate(files.read_text(path, "label file").splitlines(), 1):
             if words := text.split():
                 try:
-                    values = tuple(map(_number, words))
+                    values = _numbers(words)
                     lines[values] = self._line(f"{path}, line {number}", values[0], np.array(values[1:]))
                 except ValueError as error:
                     raise InputError(f"{path}, line {number}: {error}.", option="labels") from None
@@ -127,13 +128,13 @@ class _Parser(NamedTuple):
         return np.hstack([points.min(axis=0), points.max(axis=0)]), points if kind in _SHAPES else None
 
 
-def _number(word: str) -> float:
-    try:
-        if math.isfinite(value := float(word)):
-            return value
-    except ValueError:
-        pass
-    raise ValueError(f"{word[:40]!r} is not a number. Write numbers with a decimal point, and spaces between them")
+def _numbers(words: Sequence[str]) -> tuple[float, ...]:
+    with suppress(ValueError):
+        if all(map(math.isfinite, values := tuple(map(float, words)))):
+            return values
+    if len(words) > 1:
+        return tuple(value for word in words for value in _numbers([word]))  # To name the word.
+    raise ValueError(f"{words[0][:40]!r} is not a number. Write numbers with a decimal point, and spaces between them")
 
 
 def _fractions(values: Array) -> Array:

@@ -4,11 +4,11 @@ import re
 import subprocess
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 
+from benchmarks.places import ROOT
 from benchmarks.timing import table
 
-NATIVE = Path(__file__).resolve().parents[1] / "native"
+NATIVE = ROOT / "native"
 COMPILE = "aarch64-linux-gnu-g++-11 -std=c++17 -O3 -DNDEBUG -fPIC -ffp-contract=off -fno-tree-vectorize -S -o -"
 ITERATIONS = 200
 REGISTER_BYTES = {"q": 16, "d": 8, "x": 8, "s": 4, "w": 4}
