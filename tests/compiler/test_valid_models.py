@@ -1,10 +1,11 @@
-"""Models that ONNX Runtime runs, and that must therefore build."""
+"""Models that ONNX Runtime runs, and that must therefore build, or be refused with the reason."""
 
 import numpy as np
 import pytest
 
 import dla_toolkit
-from tests.compiler.exports import export, fit_and_compare, parts_of, run_original
+from dla_toolkit.compiler.execute.plan import PlanRunner
+from tests.compiler.exports import assert_same, export, feeds_for, fit, fit_and_compare, parts_of, run_original
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,62 @@ def test_a_recurrent_layer_may_have_unused_outputs(layer, gates):
         gr=(1, 8 * gates, 8),
     )
     assert parts_of(fit_and_compare(model, allow_host=True)) == "DH"
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer"),
+    [
+        # The last window of ceil_mode would start in the padding, and is dropped.
+        ((9,), "MaxPool<kernel_shape=[2], strides=[2], pads=[1,1], ceil_mode=1>(c)"),
+        ((12,), "AveragePool<kernel_shape=[2], strides=[9], ceil_mode=1>(c)"),
+        ((2, 5, 5), "MaxPool<kernel_shape=[1,2,2], strides=[1,2,2], pads=[0,1,1,0,1,1], ceil_mode=1>(c)"),
+        # output_shape stands for output_padding.
+        ((4,), "ConvTranspose<strides=[2], output_shape=[9]>(c, two)"),
+        ((2, 3, 3), "ConvTranspose<strides=[2,2,2], output_shape=[5,7,7]>(c, two)"),
+        # A Resize that keeps the size is a copy.
+        ((6, 7), 'Resize<mode="linear">(c, , nearly_one)'),
+    ],
+)
+def test_a_layer_at_the_edge_of_its_attributes(shape, layer):
+    model = export(
+        f"(float[1,4,{','.join(map(str, shape))}] x) => (y) {{ c = Conv(x, w)  e = {layer}  y = Conv(e, w) }}",
+        w=(4, 4, *[1] * len(shape)),
+        two=(4, 4, *[2] * len(shape)),
+        nearly_one=np.array([1, 1, 1.04, 1], np.float32),
+    )
+    assert parts_of(fit_and_compare(model)) == "D"
+
+
+def test_a_dilated_pool_has_the_same_padding_of_the_standard():
+    pool = "MaxPool<kernel_shape=[3,3], dilations=[2,2], {}>(c)"
+    text = "(float[1,4,7,7] x) => (y) {{ c = Conv(x, w)  y = {} }}"
+    same, explicit = (
+        export(text.format(pool.format(pads)), w=(4, 4, 1, 1)) for pads in ('auto_pad="SAME_UPPER"', "pads=[2,2,2,2]")
+    )
+    plan = fit(same, allow_host=True)
+    feeds = feeds_for(plan.interface)
+    assert_same(PlanRunner(plan)(feeds), run_original(explicit, feeds))
+
+
+@pytest.mark.parametrize("shape", [[7], [1, 7]])
+def test_seven_scores_are_not_taken_for_a_detectors_row(shape):
+    text = "(float[1,3,8,8] x) => (y) { c = Conv(x, w)  p = GlobalAveragePool(c)  y = Reshape(p, shape) }"
+    assert parts_of(fit_and_compare(export(text, w=(7, 3, 1, 1), shape=np.array(shape)))) == "D"
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        ("MaxPool<kernel_shape=[5,5], strides=[2,2]>(x)", "window is larger than its padded input"),
+        ("PRelu(x, slope)", "slope of 2x4x1x1 does not suit"),
+        ("ConvTranspose<output_shape=[3,4]>(x, w)", "needs explicit pads"),
+        ('ConvTranspose<auto_pad="SAME_UPPER", strides=[2,2], output_padding=[1,1]>(x, w)', "needs explicit pads"),
+    ],
+)
+def test_a_layer_whose_size_runtimes_disagree_on_is_refused(layer, message):
+    model = export(f"(float[1,4,4,4] x) => (y) {{ y = {layer} }}", w=(4, 4, 3, 3), slope=(2, 4, 1, 1))
+    with pytest.raises(dla_toolkit.InputError, match=message):
+        dla_toolkit.check(model)
 
 
 def branch_for_each_rate(test):

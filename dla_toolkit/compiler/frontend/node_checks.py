@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit._util.text import plural, shape_text
-from dla_toolkit.compiler.ir.ops import CONVOLUTIONS, TRAINED, WINDOWED
+from dla_toolkit.compiler.ir.ops import TRAINED, WINDOWED
 from dla_toolkit.compiler.ir.query import (
     OPSET,
     attribute,
@@ -15,11 +15,10 @@ from dla_toolkit.compiler.ir.query import (
     reads,
     same_padding_is_negative,
     static_shape,
+    window,
 )
 from dla_toolkit.compiler.ir.shape_inference import infer_outputs
-
-_POOLS_AS_THEY_RUN = 22
-"""Earlier opsets infer a last ceil_mode window that starts in the padding, which no runtime computes."""
+from dla_toolkit.types import Shape
 
 
 def infer_checked(node: ir.Node) -> None:
@@ -30,8 +29,7 @@ def infer_checked(node: ir.Node) -> None:
         _check_window(node)
     if node.op_type in TRAINED:
         _check_weights(node)
-    is_pool = node.op_type in WINDOWED and node.op_type not in CONVOLUTIONS
-    infer_outputs(node, _POOLS_AS_THEY_RUN if is_pool else node.version or OPSET)
+    infer_outputs(node, node.version or OPSET)
     _check_result(node)
 
 
@@ -42,17 +40,28 @@ def _check_window(node: ir.Node) -> None:
     data, weights = static_shape(node.inputs[0]), static_shape(optional_input(node, 1))
     if data is None or weights is None:
         return
-    if node.op_type == "ConvTranspose" and "output_shape" not in node.attributes and same_padding_is_negative(node):
-        raise ValueError(
-            "with SAME padding and a stride larger than its kernel, ONNX and ONNX Runtime disagree on the result's "
-            "size, so it needs explicit pads and output_padding"
-        )
+    if node.op_type == "ConvTranspose":
+        _check_transposed(node, data)
     groups, bias = attribute(node, "group"), static_shape(optional_input(node, 2))
     taken, given = (weights[0], weights[1] * groups)[:: -1 if node.op_type == "Conv" else 1]
     if len(data) != len(weights) or data[1] != taken or groups < 1 or weights[0] % groups or 0 in weights:
         raise ValueError(f"weights {shape_text(weights)} in {plural(groups, 'group')} do not suit the input")
     if bias not in (None, (given,)) or attribute(node, "kernel_shape", weights[2:]) != weights[2:]:
         raise ValueError(f"the bias or kernel_shape does not suit weights {shape_text(weights)}")
+
+
+def _check_transposed(node: ir.Node, data: Shape) -> None:
+    cure = "so it needs explicit pads and output_padding"
+    if stated := attribute(node, "output_shape"):
+        if any(after < before for after, before in zip(stated, data[2:], strict=False)):
+            raise ValueError(f"ONNX takes no output_shape that is smaller than the input, {cure}")
+    elif attribute(node, "auto_pad").startswith("SAME") and (
+        same_padding_is_negative(node) or any(attribute(node, "output_padding", ()))
+    ):
+        raise ValueError(
+            "with SAME padding, and output_padding or a stride larger than its kernel, ONNX and ONNX Runtime disagree "
+            f"on the result's size, {cure}"
+        )
 
 
 def _check_weights(node: ir.Node) -> None:
@@ -68,8 +77,22 @@ def _check_result(node: ir.Node) -> None:
         return
     if min(after, default=1) < (node.op_type in WINDOWED):
         raise ValueError(f"the result would be {shape_text(after)}")
+    if node.op_type in WINDOWED and _overhangs(node, before):
+        raise ValueError("its window is larger than its padded input")
+    slope = static_shape(node.inputs[1]) if node.op_type == "PRelu" else None
+    if slope and np.broadcast_shapes(slope, before) != before:
+        raise ValueError(f"a slope of {shape_text(slope)} does not suit the input")
     if node.op_type == "Reshape" and math.prod(before) != math.prod(after):
         raise ValueError(f"{shape_text(before)} cannot become {shape_text(after)}")
     weights = static_shape(node.inputs[1]) if node.op_type == "Gemm" else None
     if weights and before[not attribute(node, "transA")] != weights[bool(attribute(node, "transB"))]:
         raise ValueError(f"weights {shape_text(weights)} do not suit the input")
+
+
+def _overhangs(node: ir.Node, data: Shape) -> bool:
+    """Whether not even one window fits. ONNX rounds the negative count of its steps up to 0, and infers one result."""
+    if node.op_type == "ConvTranspose" or attribute(node, "ceil_mode") or None in map(static_shape, node.inputs[:2]):
+        return False
+    geometry = window(node)
+    padded = np.add(data[2:], np.reshape(geometry.pads, (2, -1)).sum(axis=0))
+    return bool((padded < geometry.spans).any())

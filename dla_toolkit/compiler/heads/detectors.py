@@ -102,7 +102,7 @@ def _table_in(tail: _Tail) -> ir.Value | None:
     """The output, or if the graph selects, the first tensor that has all of every cell."""
     selected = after_discontinuity(tail.nodes)
     if name_of(tail.output) not in selected:
-        return tail.output if min((static_shape(tail.output) or (0, 0))[1:]) > 4 else None
+        return tail.output if min((static_shape(tail.output) or ())[1:], default=0) > 4 else None
     origins = {value: {value} for value in tail.inputs}
     for node in tail.nodes:
         origins.update(dict.fromkeys(node.outputs, set().union(*(origins.get(value, ()) for value in reads(node)))))

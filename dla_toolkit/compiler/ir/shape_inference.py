@@ -5,11 +5,13 @@ import copy
 import onnx
 import onnx_ir as ir
 
-from dla_toolkit.compiler.ir.ops import ARITHMETIC, QDQ, TRAINED
+from dla_toolkit.compiler.ir.ops import ARITHMETIC, QDQ, TRAINED, WINDOW_POOLS
 from dla_toolkit.compiler.ir.query import attributes, name_of, reads, static_shape
 
 _SHAPE_DATA_ITEMS = 64
 _VALUES_DO_NOT_SHAPE = frozenset((*TRAINED, *ARITHMETIC, *QDQ, "Clip", "PRelu"))
+_POOLS_AS_THEY_RUN = 22
+"""Earlier opsets infer a last ceil_mode window that starts in the padding, which no runtime computes."""
 _MOST_REMEMBERED = 4096
 _PLAIN_ATTRIBUTES = frozenset(ir.AttributeType[kind] for kind in ("INT", "INTS", "FLOAT", "FLOATS", "STRING"))
 
@@ -24,6 +26,8 @@ def infer_outputs(node: ir.Node, opset: int) -> None:
     """
     if any(value.type is None for value in reads(node)):
         return
+    if node.op_type in (*WINDOW_POOLS, "LpPool"):
+        opset = max(opset, _POOLS_AS_THEY_RUN)
     question = _inference_key(node, opset)
     if (answers := _inferred.get(question)) is None:
         answers = _ask_onnx(node, opset)

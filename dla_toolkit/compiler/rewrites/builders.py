@@ -53,6 +53,12 @@ def windows_of(node: ir.Node) -> list[AxisWindow]:
     return [AxisWindow(*axis) for axis in zip(kernel, strides, dilations, pads, pads[len(kernel) :], strict=False)]
 
 
+def output_padding_of(node: ir.Node) -> Shape:
+    """What a ConvTranspose adds after its pads have cropped it, be that stated so or by `output_shape`."""
+    axes = zip(windows_of(node), dims(node.inputs[0])[2:], dims(node.outputs[0])[2:], strict=True)
+    return tuple(outputs - ((length - 1) * s.stride + s.span - s.before - s.after) for s, length, outputs in axes)
+
+
 def window_attributes(windows: Sequence[AxisWindow]) -> dict[str, Shape | None]:
     """The windows as attributes for `copy_of`, with None for whatever else could describe them."""
     dropped = dict.fromkeys(("auto_pad", "ceil_mode", "dilations", "output_shape", "output_padding"))

@@ -100,20 +100,24 @@ class BySample:
 
 
 def _spell_out_same_padding(model: ir.Model, options: ModelOptions) -> None:
-    """Where a stride passes the kernel, ONNX Runtime crops a Conv's input, against ONNX, and fails on a pool."""
-    strided = [
-        node
-        for node in model.graph
-        if node.op_type in WINDOWED and node.op_type != "ConvTranspose" and not node.domain
-        if attribute(node, "auto_pad").startswith("SAME") and max(attribute(node, "strides") or (1,)) > 1
-        if not (attribute(node, "kernel_shape") or static_shape(optional_input(node, 1)))
-        or same_padding_is_negative(node)
-    ]
-    shaped = nodes_at(model, options.shape) if strided else {}
-    for node in strided:
+    """Write out the SAME padding that ONNX Runtime computes against ONNX, or fails on."""
+    windows = (node for node in model.graph if node.op_type in WINDOWED and node.op_type != "ConvTranspose")
+    faulty = [node for node in windows if not node.domain and _may_be_padded_wrongly(node)]
+    shaped = nodes_at(model, options.shape) if faulty else {}
+    for node in faulty:
         if (twin := shaped.get(name_of(node))) is not None and "auto_pad" not in twin.attributes:
             set_attributes(node, pads=attribute(twin, "pads"))
             del node.attributes["auto_pad"]
+
+
+def _may_be_padded_wrongly(node: ir.Node) -> bool:
+    """Whether its padding is SAME, and it is dilated or its stride may pass its kernel."""
+    if not attribute(node, "auto_pad").startswith("SAME"):
+        return False
+    if max(attribute(node, "dilations") or (1,)) > 1:
+        return True
+    has_kernel = attribute(node, "kernel_shape") or static_shape(optional_input(node, 1))
+    return max(attribute(node, "strides") or (1,)) > 1 and (not has_kernel or same_padding_is_negative(node))
 
 
 def _hide_shapes_from_branches(model: ir.Model) -> None:

@@ -17,6 +17,7 @@ from dla_toolkit.compiler.rewrites.builders import (
     along,
     bias_of,
     is_fixed_2d,
+    output_padding_of,
     parameter,
     window_attributes,
     windows_of,
@@ -33,8 +34,9 @@ _TRANSPOSED_SIZES = {limit.code for limit in (limits.DECONV_KERNEL, limits.DECON
 
 def _net_windows(node: ir.Node) -> list[AxisWindow]:
     """The windows, with `after` as what is cropped from the full result: negative where output_padding adds."""
-    axes = zip(windows_of(node), dims(node.inputs[0])[2:], dims(node.outputs[0])[2:], strict=True)
-    return [s._replace(after=(length - 1) * s.stride + s.span - s.before - outputs) for s, length, outputs in axes]
+    return [
+        s._replace(after=s.after - extra) for s, extra in zip(windows_of(node), output_padding_of(node), strict=True)
+    ]
 
 
 @rewrite("write it as a convolution with the kernel flipped", "ConvTranspose")

@@ -256,7 +256,7 @@ def sequence_as_image(rewriter: Rewriter, node: ir.Node) -> Replacement:
         **builders.window_attributes([builders.AxisWindow(), *builders.windows_of(node)]),
         "ceil_mode": query.attribute(node, "ceil_mode") or None,
     }
-    if extra := query.attribute(node, "output_padding"):
+    if node.op_type == "ConvTranspose" and any(extra := builders.output_padding_of(node)):
         changed["output_padding"] = (0, *extra)
     weights = [builders.parameter(node, 1)[:, :, None]] if node.op_type.startswith("Conv") else []
     return from_nchw(rewriter, rewriter.copy_of(node, x, *weights, **changed), CHANNELS_FIRST[rank])

@@ -61,7 +61,8 @@ def _positions(node: ir.Node, axis: int) -> Array:
     scale = np.float32(outputs / length if scales is None or not scales.size else scales[axis])
     at: Array = np.arange(outputs, dtype=np.float32)
     mode = attribute(node, "coordinate_transformation_mode")
-    if scale == 1 or (outputs == 1 and mode in ("align_corners", "pytorch_half_pixel")):
+    is_copy = dims(node.inputs[0]) == dims(node.outputs[0])  # Whatever its scales, as in PyTorch too.
+    if is_copy or scale == 1 or (outputs == 1 and mode in ("align_corners", "pytorch_half_pixel")):
         return at
     if mode == "align_corners":
         return at * np.float32(length - 1) / np.float32(outputs - 1)

@@ -20,6 +20,7 @@ from dla_toolkit.compiler.ir.query import attribute, axis_of, constant, dims, op
 from dla_toolkit.compiler.rewrites.builders import (
     AxisWindow,
     has_fixed_parameters,
+    output_padding_of,
     parameter,
     window_attributes,
     windows_of,
@@ -245,7 +246,8 @@ def _taps(node: ir.Node, depth: int) -> list[dict[int, int]]:
 
 def _convolve(rewriter: Rewriter, node: ir.Node, frames: Frames) -> Frames:
     weights, bias, stated = parameter(node, 1), optional_input(node, 2), window_attributes(windows_of(node)[1:])
-    stated["output_padding"] = attribute(node, "output_padding", ())[1:] or None
+    if node.op_type == "ConvTranspose" and any(extra := output_padding_of(node)[1:]):
+        stated["output_padding"] = extra
 
     @functools.cache
     def kernel(*taps: int) -> ir.Value:
@@ -296,8 +298,10 @@ def _resize(rewriter: Rewriter, node: ir.Node, frames: Frames) -> Frames:
     require(resizes_image(node), "it crops, or resizes the batch or the channels")
     scales, shape = constant(optional_input(node, 2)), _flat(dims(node.outputs[0]))
     given = (None, shape) if scales is None else (np.delete(scales, _DEPTH), None)
-    if list(dims(frames[0])) != shape or (scales is not None and np.any(scales[_DEPTH + 1 :] != 1)):
+    if list(dims(frames[0])) != shape:
         frames = [rewriter.copy_of(node, frame, None, *given) for frame in frames]
+    else:
+        require(scales is None or np.all(scales[_DEPTH + 1 :] == 1), "it resamples frames that keep their size")
     rows = interpolation_matrix(node, _DEPTH)
     return [_weighted_sum(rewriter, [(frames[at], float(row[at])) for at in np.flatnonzero(row)]) for row in rows]
 
