@@ -10,10 +10,10 @@ from dla_toolkit.types import Array
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
-_MISS, _HIT, _IGNORED = 0, 1, 2
+_HIT, _IGNORED = 1, 2  # A miss is 0.
 
 
-class Judged(NamedTuple):
+class Matches(NamedTuple):
     """One picture's detections, each with its outcome at every IoU threshold."""
 
     class_id: Array
@@ -21,21 +21,25 @@ class Judged(NamedTuple):
     outcomes: Array
 
 
-def judge(overlaps: Array, ignored: Array, crowd: Array) -> Array:
-    """COCO's greedy matching. `overlaps` has a row for each detection, the most confident first, and a column for
-    each label, and is 0 between classes. A label that counts is preferred, and a crowd can be matched many times.
+def match(overlaps: Array, ignored: Array, crowd: Array) -> Array:
+    """COCO's greedy matching, which gives each detection's outcome at every threshold.
+
+    `overlaps` has a row for each detection, the most confident first, and a column for each label, and is 0 between
+    classes. A label that counts is preferred, and a crowd can be matched many times.
     """
-    outcomes = np.full((len(overlaps), len(THRESHOLDS)), _MISS, np.int8)
-    taken = np.zeros((len(THRESHOLDS), overlaps.shape[1]), bool)
-    for row in np.flatnonzero((overlaps >= THRESHOLDS[0]).any(axis=1)):
-        near = np.flatnonzero(overlaps[row] >= THRESHOLDS[0])
-        near = near[np.lexsort((overlaps[row, near], ~ignored[near]))[::-1]]
-        free = (overlaps[row, near] >= THRESHOLDS[:, None]) & ~taken[:, near]
-        levels = np.flatnonzero(free.any(axis=1))
-        chosen = near[free[levels].argmax(axis=1)]
-        taken[levels, chosen] = ~crowd[chosen]
-        outcomes[row, levels] = np.where(ignored[chosen], _IGNORED, _HIT)
-    return outcomes
+    rows, columns = np.nonzero(overlaps >= THRESHOLDS[0])
+    near = overlaps[rows, columns]
+    passed = (1 << np.searchsorted(THRESHOLDS, near, side="right")) - 1  # A set of thresholds is a bit for each.
+    pairs = np.array([rows, columns, passed, ignored[columns], crowd[columns]]).T
+    hits, excused, taken = [0] * len(overlaps), [0] * len(overlaps), [0] * overlaps.shape[1]
+    for row, column, levels, is_ignored, is_crowd in pairs[
+        np.lexsort((-columns, -near, ignored[columns], rows))
+    ].tolist():
+        free = levels & ~(hits[row] | excused[row] | taken[column])
+        (excused if is_ignored else hits)[row] |= free
+        taken[column] |= 0 if is_crowd else free
+    is_hit, is_excused = np.array([hits, excused], np.int16)[..., None] >> np.arange(len(THRESHOLDS)) & 1
+    return np.asarray(_HIT * is_hit + _IGNORED * is_excused, np.int8)
 
 
 class CocoCurves:
@@ -44,7 +48,7 @@ class CocoCurves:
     `labelled` has, for each picture, the classes of its labels that count.
     """
 
-    def __init__(self, pictures: Sequence[Judged], labelled: Sequence[Array]) -> None:
+    def __init__(self, pictures: Sequence[Matches], labelled: Sequence[Array]) -> None:
         class_id, confidence, outcomes = (np.concatenate(column) for column in zip(*pictures, strict=True))
         picture = _picture_numbers([each.class_id for each in pictures])
         label_class, label_picture = np.concatenate(labelled), _picture_numbers(labelled)

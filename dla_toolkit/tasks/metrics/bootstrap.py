@@ -11,7 +11,8 @@ import numpy as np
 from dla_toolkit.types import Array
 
 RESAMPLES = 400
-_AT_ONCE = 40  # Bounds the memory of a statistic, which may hold a value for each resample and detection.
+_DRAWS_AT_ONCE = 1 << 16  # Bounds the memory of a statistic, which may hold a value for each resample and detection.
+_LEAST_AT_ONCE = 40
 
 Statistic = Callable[[Array], Array]
 ConfidenceInterval = tuple[float, float]
@@ -26,8 +27,9 @@ def interval(statistic: Statistic, samples: int, resamples: int = RESAMPLES) -> 
     """The 95% percentile interval, widened if need be to hold the statistic itself. It is the same on every run."""
     random, centre = np.random.default_rng(0), on_all(statistic, samples)
     values = [np.array([centre])]
-    for start in range(0, resamples, _AT_ONCE):
-        drawn = random.integers(0, samples, (min(_AT_ONCE, resamples - start), samples))
+    at_once = max(_DRAWS_AT_ONCE // samples, _LEAST_AT_ONCE)
+    for start in range(0, resamples, at_once):
+        drawn = random.integers(0, samples, (min(at_once, resamples - start), samples))
         values.append(statistic(np.array([np.bincount(row, minlength=samples) for row in drawn], np.float64)))
     low, high = np.percentile(np.concatenate(values), [2.5, 97.5])
     return min(float(low), centre), max(float(high), centre)

@@ -16,7 +16,7 @@ from dla_toolkit.loadable.task import SelectionRule, TaskSpec
 from dla_toolkit.tasks import boxes
 from dla_toolkit.tasks.decoding import decode, select
 from dla_toolkit.tasks.metrics import bootstrap
-from dla_toolkit.tasks.metrics.average_precision import CocoCurves, Judged, expected_area, judge
+from dla_toolkit.tasks.metrics.average_precision import CocoCurves, Matches, expected_area, match
 from dla_toolkit.tasks.metrics.bootstrap import RESAMPLES, ConfidenceInterval, Statistic, ratio
 from dla_toolkit.tasks.metrics.overlap import Objects, OverlapKind, overlaps
 from dla_toolkit.tasks.metrics.tally import FEWEST_SAMPLES, ClassScore, PairedMetric, TaskTally, as_agreement
@@ -121,7 +121,7 @@ class DetectionTally(TaskTally[DetectorResult]):
         self._least = min(_LEAST_COMPARED, rule.confidence)
         self._chances: tuple[list[tuple[Array, Array]], ...] = [], []
         self._outcomes: list[_Outcomes] = []
-        self._judged: dict[OverlapKind, list[tuple[Judged, Judged, Array]]] = {}
+        self._matches: dict[OverlapKind, list[tuple[Matches, Matches, Array]]] = {}
 
     def in_use(self, outputs: Feeds) -> Detections:
         """What a program would get for the first picture."""
@@ -163,7 +163,7 @@ class DetectionTally(TaskTally[DetectorResult]):
             has_shapes = {"mask": label.masks, "keypoints": label.keypoints, "corners": label.corners}
             own: list[OverlapKind] = [self._geometry] if has_shapes.get(self._geometry) is not None else []
             for geometry in own if own == ["corners"] else [*own, "box"]:
-                self._judged.setdefault(geometry, []).append(_against_labels(first, second, label, geometry))
+                self._matches.setdefault(geometry, []).append(_against_labels(first, second, label, geometry))
         self._outcomes.append(outcomes := self._follow(self._compared(of_float.found), self._compared(of_other.found)))
         self._believe(self._compared(of_float.candidates), self._compared(of_other.candidates))
         # Against the root of their number, or the most crowded pictures would always seem to change most.
@@ -246,9 +246,9 @@ class DetectionTally(TaskTally[DetectorResult]):
         return not self._found
 
     def class_scores(self) -> list[ClassScore]:
-        if not self._judged:
+        if not self._matches:
             return []
-        pictures = next(iter(self._judged.values()))
+        pictures = next(iter(self._matches.values()))
         curves, labels = _curves(pictures), np.bincount(np.concatenate([labelled for *_, labelled in pictures]))
         first, second = (100 * each.by_class(np.ones((1, self.samples)))[0][:, 0] for each in curves)
         rows = zip(curves[0].classes, first.tolist(), second.tolist(), strict=True)
@@ -259,7 +259,7 @@ class DetectionTally(TaskTally[DetectorResult]):
         return lambda weights: as_agreement(weights @ of_other, weights @ of_float, _USUAL_MAP)
 
     def _by_labels(self) -> list[PairedMetric]:
-        curves = {_METRIC[geometry]: _curves(pictures) for geometry, pictures in self._judged.items()}
+        curves = {_METRIC[geometry]: _curves(pictures) for geometry, pictures in self._matches.items()}
         (name, pair), *_ = curves.items()
         metrics = [PairedMetric(name, *(each.mean for each in pair))]
         metrics += [PairedMetric(f"{name}50", *(partial(each.mean, levels=slice(1)) for each in pair))]
@@ -281,8 +281,9 @@ def _quality(overlap: Array, geometry: OverlapKind) -> Array:
 
     An error adds to the float model's own as independent ones do, so its cost goes by its square. OKS has that already.
     """
-    squared = 1 - overlap if geometry == "keypoints" else np.square(1 - overlap)
-    return np.where(overlap >= _SAME_OBJECT, 1 - _COST_OF_ERROR * squared, 0)
+    quality, is_same = np.zeros_like(overlap), overlap >= _SAME_OBJECT
+    quality[is_same] = 1 - _COST_OF_ERROR * (1 - overlap[is_same]) ** (1 if geometry == "keypoints" else 2)
+    return quality
 
 
 def _assigned(worth: Array) -> tuple[Array, Array]:
@@ -297,21 +298,21 @@ def _assigned(worth: Array) -> tuple[Array, Array]:
 
 def _against_labels(
     first: Objects, second: Objects, labels: Objects, geometry: OverlapKind
-) -> tuple[Judged, Judged, Array]:
+) -> tuple[Matches, Matches, Array]:
     ignored = labels.crowds
     if geometry == "keypoints" and labels.keypoints is not None:
         ignored = ignored | ~(labels.keypoints[..., 2] > 0).any(axis=1)
 
-    def judged(found: Objects) -> Judged:
+    def matched(found: Objects) -> Matches:
         place = np.tril(found.class_id[:, None] == found.class_id).sum(axis=1)
         found = found.take(np.flatnonzero(place <= _MOST_OF_A_CLASS.get(geometry, 100)))
-        return Judged(
-            found.class_id, found.confidence, judge(overlaps(found, labels, geometry), ignored, labels.crowds)
+        return Matches(
+            found.class_id, found.confidence, match(overlaps(found, labels, geometry), ignored, labels.crowds)
         )
 
-    return judged(first), judged(second), labels.class_id[~ignored]
+    return matched(first), matched(second), labels.class_id[~ignored]
 
 
-def _curves(pictures: Sequence[tuple[Judged, Judged, Array]]) -> tuple[CocoCurves, CocoCurves]:
+def _curves(pictures: Sequence[tuple[Matches, Matches, Array]]) -> tuple[CocoCurves, CocoCurves]:
     first, second, labelled = zip(*pictures, strict=True)
     return CocoCurves(first, labelled), CocoCurves(second, labelled)

@@ -49,7 +49,11 @@ class Objects:
 def overlaps(found: Objects, wanted: Objects, geometry: OverlapKind) -> Array:
     """A row for each of `found`, and 0 between classes. Against a crowd, it is the share of the object inside it."""
     result = np.zeros((len(found), len(wanted)))
-    rows, columns = np.nonzero(found.class_id[:, None] == wanted.class_id)
+    may_meet = found.class_id[:, None] == wanted.class_id
+    if geometry == "box":  # Most pairs lie apart, which is far quicker to see for all than to work out for some.
+        (left, top, right, bottom), others = found.xyxy.T[..., None], np.ascontiguousarray(wanted.xyxy.T)
+        may_meet &= (left < others[2]) & (top < others[3]) & (right > others[0]) & (bottom > others[1])
+    rows, columns = np.divmod(np.flatnonzero(may_meet), len(wanted) or 1)
     if not rows.size:
         return result
     if geometry == "keypoints":
@@ -62,19 +66,20 @@ def overlaps(found: Objects, wanted: Objects, geometry: OverlapKind) -> Array:
     return result
 
 
-def _common(first: Array, second: Array) -> tuple[Array, Array]:
-    """Where boxes meet, and the area of that. Here a box is a column, which is several times faster than a row."""
-    common = np.vstack([np.maximum(first[:2], second[:2]), np.minimum(first[2:], second[2:])])
-    return common, _box_area(common)
+def _shared_area(first: Array, second: Array) -> Array:
+    """The area in which boxes meet. Here a box is a column, which is several times faster than a row."""
+    sides = np.minimum(first[2:], second[2:])
+    sides -= np.maximum(first[:2], second[:2])
+    return np.asarray(sides[0] * sides[1] * (sides > 0).all(axis=0))
 
 
 def _box_area(boxes: Array) -> Array:
-    return np.asarray(np.maximum(boxes[2] - boxes[0], 0) * np.maximum(boxes[3] - boxes[1], 0))
+    return _shared_area(boxes, boxes)
 
 
 def _boxes(found: Objects, wanted: Objects, rows: Array, columns: Array) -> tuple[Array, Array, Array]:
     first, second = (np.ascontiguousarray(each.xyxy.T, np.float64) for each in (found, wanted))
-    shared = _common(first.take(rows, axis=1), second.take(columns, axis=1))[1]
+    shared = _shared_area(first.take(rows, axis=1), second.take(columns, axis=1))
     return shared, _box_area(first)[rows], _box_area(second)[columns]
 
 
@@ -83,10 +88,12 @@ def _masks(found: Objects, wanted: Objects, rows: Array, columns: Array) -> tupl
     assert wanted.masks is not None
     first, second = (np.array(list(map(_extent, masks))) for masks in (found.masks, wanted.masks))
     own, other = (np.array([np.count_nonzero(mask.pixels) for mask in masks]) for masks in (found.masks, wanted.masks))
-    common, shared = _common(first[rows].T, second[columns].T)
+    first, second = first[rows], second[columns]
+    shared = _shared_area(first.T, second.T)
+    common = np.hstack([np.maximum(first[:, :2], second[:, :2]), np.minimum(first[:, 2:], second[:, 2:])])
     for pair in np.flatnonzero(shared):
         one, another = found.masks[rows[pair]], wanted.masks[columns[pair]]
-        shared[pair] = np.count_nonzero(_within(one, *common[:, pair]) & _within(another, *common[:, pair]))
+        shared[pair] = np.count_nonzero(_within(one, *common[pair]) & _within(another, *common[pair]))
     return shared, own[rows], other[columns]
 
 
@@ -102,7 +109,7 @@ def _quadrilaterals(found: Objects, wanted: Objects, rows: Array, columns: Array
     assert found.corners is not None
     assert wanted.corners is not None
     first, second = found.corners[rows].astype(np.float64), wanted.corners[columns].astype(np.float64)
-    shared = _common(*(np.hstack([each.min(axis=1), each.max(axis=1)]).T for each in (first, second)))[1]
+    shared = _shared_area(*(np.hstack([each.min(axis=1), each.max(axis=1)]).T for each in (first, second)))
     near = np.flatnonzero(shared)
     shared[near] = np.abs(_signed_area(_clipped(second[near], first[near])))
     return shared, np.abs(_signed_area(first)), np.abs(_signed_area(second))
