@@ -136,12 +136,12 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         return {PROVIDER: {"device": self._first.device, "core": str(self._first.core), "mode": self._first.mode}}
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """Programs call this to choose between CPU and GPU. A loadable can run on neither, so it stays where it is."""
+        """Warns, and changes nothing. Programs call this to choose between CPU and GPU, and a loadable uses neither."""
         if providers and list(providers) != [PROVIDER]:
             log.warning("The loadable %s stays on its DLA core: it cannot move to %s.", self._name, providers)
 
     def disable_fallback(self) -> None:
-        """There is never a fallback."""
+        """Does nothing, since there is never a fallback."""
 
     def close(self) -> None:
         """Let the tasks in flight finish, and free the device."""
@@ -156,7 +156,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             context.__exit__(*exception)
 
     def __deepcopy__(self, memo: object) -> "InferenceSession":
-        """Configuration libraries copy what they are given. A session has no state of its own to part."""
+        """The session itself. Configuration libraries copy what they are given, and it has no state to keep apart."""
         return self
 
     @property
@@ -210,7 +210,7 @@ def _by_shapes(contexts: list[Context]) -> dict[tuple[Any, ...], Context]:
 
 
 def _node_arg(tensors: Sequence[Tensor]) -> NodeArg:
-    """From the same tensor of each loadable."""
+    """One description of the same tensor in all the loadables."""
     sides = zip(*(tensor.shape for tensor in tensors), strict=True)
     name, dtype = tensors[0].name, tensors[0].dtype
     shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in sides]
@@ -222,7 +222,7 @@ def _array(value: Any) -> Array:
 
 
 def _ort_value(array: Array) -> Any:
-    """With memory of its own: the `numpy()` of one that borrows an array would outlive that."""
+    """The array as an OrtValue with memory of its own: the `numpy()` of one that borrows an array would outlive it."""
     value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype.type)
     value.update_inplace(np.ascontiguousarray(array))
     return value

@@ -163,7 +163,7 @@ class _Backend(BaseBackend):  # type: ignore[misc]
 
 
 def _as_loadable(model: Any) -> Loadable | None:
-    """None for a model of Ultralytics' own."""
+    """The model as a loadable, or None for a model of Ultralytics' own."""
     if isinstance(model, YOLO) and model.context:
         return model.context.loadable
     if isinstance(model, Loadable) or (files.is_path(model) and Path(model).suffix.lower() == ".dla"):
@@ -175,7 +175,7 @@ def _as_loadable(model: Any) -> Loadable | None:
 
 
 def _checked_task(name: str, interface: Interface, asked: str | None) -> str:
-    """Ultralytics would decode any tensor as boxes, so the loadable must have the inputs and outputs of its task."""
+    """The task, once the loadable is seen to have its inputs and outputs. Ultralytics would decode any tensor."""
     task = interface.metadata.get("task", asked)
     if task is None:
         raise InputError(
@@ -222,7 +222,7 @@ def _scales_as_ultralytics(interface: Interface) -> bool:
 
 
 def _literal(interface: Interface, key: str, default: Any) -> Any:
-    """An export stores its metadata as Python's text for each value."""
+    """A value of the metadata, which an export stores as Python's text for it."""
     try:
         return ast.literal_eval(interface.metadata[key]) if key in interface.metadata else default
     except (ValueError, SyntaxError) as error:

@@ -2,7 +2,7 @@
 
 import html
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str, *, keep_lines: bool = False) -> str:
@@ -47,3 +47,12 @@ def decibels_text(value: float | None) -> str:
 def html_text(text: str) -> str:
     """A user's text as it may stand in a page."""
     return html.escape(printable(text))
+
+
+def html_table(rows: Sequence[Sequence[str]], drawings: Sequence[str] = ()) -> str:
+    """A table of text whose first row is its header. `drawings` is the markup of a last column."""
+    lines = []
+    for number, row in enumerate(rows):
+        tag, cells = "td" if number else "th", [*map(html_text, row), *drawings[number : number + 1]]
+        lines.append("<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>\n")
+    return f"<table>\n{''.join(lines)}</table>" if rows else ""

@@ -17,7 +17,8 @@ from dla_toolkit.loadable.bundle import Loadable
 from dla_toolkit.runtime.pool import Pool
 from dla_toolkit.runtime.run_files import run_loadable
 from dla_toolkit.types import Array
-from dla_toolkit.verify.comparison import Comparison, Standard, TensorResult
+from dla_toolkit.verify.comparison import Comparison, TensorResult
+from dla_toolkit.verify.thresholds import Baseline
 from dla_toolkit.verify.verification import verify_loadable
 
 
@@ -66,8 +67,8 @@ def _compare(name: str, expected: Array, result: Array, tolerance: Tolerance, lo
             )
     if tolerance.sqnr_db is not None or not is_elementwise:
         # Whoever gives an expected file means it, even after a selection.
-        standard = dataclasses.replace(Standard.of(name, loadable.manifest, None), follows_selection=False)
-        comparison = Comparison(name, standard, tolerance.sqnr_db)
+        baseline = dataclasses.replace(Baseline.of(name, loadable.manifest, None), follows_selection=False)
+        comparison = Comparison(name, baseline, tolerance.sqnr_db)
         comparison.add({name: result}, Example({}, {name: expected}))
         _require_passing([comparison.result()])
 

@@ -51,30 +51,29 @@ class Command(click.Command):
 def _command_line(name: str, *arguments: object, carry: bool = False) -> str:
     """A command as the user calls this program. With `carry` it gets this one's options, where it has the same."""
     context = click.get_current_context()
-    words = [name, *map(str, arguments)]
+    root, words = context.find_root(), [name, *map(str, arguments)]
     if carry:
-        root = context.find_root()
         assert isinstance(root.command, click.Group)
         following = root.command.get_command(root, name)
         assert following
         words += _typed_options(context, {flag for each in following.params for flag in each.opts} - set(words))
-    return f"{context.find_root().info_name} {shlex.join(words)}"
+    return f"{root.info_name} {shlex.join(words)}"
 
 
 def print_next(name: str, *arguments: object, carry: bool = False) -> None:
-    """A command's closing line. It is a notice, so it goes to stderr, and --json leaves it out."""
+    """Prints a command's closing line. It is a notice, so it goes to stderr, and --json leaves it out."""
     if not click.get_current_context().params.get("as_json"):
         log.info("Next: %s", _command_line(name, *arguments, carry=carry))
 
 
 def print_next_there(name: str, *arguments: object) -> None:
-    """The same, for a command that is to use the board that this one used."""
+    """Prints the closing line, for a next command that is to use the board that this one used."""
     remote = click.get_current_context().params["remote"]
     print_next(name, *arguments, *(["--remote", remote] if remote else []))
 
 
 def print_next_build(model: str, *more: str) -> None:
-    """The build of a model or a prepared folder that this command has looked at, with the same options."""
+    """Prints, as the closing line, the build of what this command has looked at, with the same options."""
     given = click.get_current_context().params
     has_scales = given.get("calibration_data") or given.get("calibration_cache")
     if given.get("precision") == "int8" and not has_scales and not Path(model).is_dir():

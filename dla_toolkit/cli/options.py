@@ -10,10 +10,10 @@ from dla_toolkit._util.text import names_text
 from dla_toolkit.cli.command import Callback, section
 from dla_toolkit.errors import InputError
 
-_UNIT_SHIFT = {"": 0, "k": 10, "m": 20, "g": 30}
 if TYPE_CHECKING:
     from dla_toolkit.loadable.preprocess import Preprocess
 
+_UNIT_SHIFT = {"": 0, "k": 10, "m": 20, "g": 30}
 _PREPROCESS_OPTIONS = ("preprocess", "resize", "mean", "std", "channels", "crop_fraction", "white_level", "antialias")
 
 
@@ -24,13 +24,13 @@ def parse_size(text: str) -> int:
 
 
 def _comma_list(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
-    """Spaces around an item are dropped. A backslash keeps a comma, a space or a backslash in it."""
+    """Splits values at commas, and drops the spaces around an item. A backslash keeps a comma, a space or itself."""
     items = (item for value in values for item in re.findall(r"(?s)(?:\\.|[^,\s])(?:\s*(?:\\.|[^,\s]))*", value))
     return [re.sub(r"\\([,\\\s])", r"\1", item) for item in items] or None
 
 
 def list_option(*names: str, **settings: Any) -> Callable[[Callback], Callback]:
-    """Takes values separated by commas, and may be repeated."""
+    """An option that takes values separated by commas, and may be repeated."""
     return click.option(*names, multiple=True, callback=_comma_list, **settings)
 
 
@@ -222,7 +222,7 @@ def input_data(given: Sequence[str], names: Sequence[str]) -> Any:
 
 
 def _split(text: str, names: Sequence[str]) -> tuple[str, str] | None:
-    """Names and paths may both contain colons."""
+    """`NAME:FILE` as its two parts, or None for a bare file. Names and paths may both contain colons."""
     from dla_toolkit._util import files
 
     for name in sorted(names, key=len, reverse=True):

@@ -19,7 +19,7 @@ def _value(option: str) -> Translate:
 
 
 def _unquoted(option: str) -> Translate:
-    """trtexec wants single quotes around names that contain a colon."""
+    """Translates a list of names, without the single quotes that trtexec wants around one that has a colon."""
     return lambda value: [f"{option}={item.replace(chr(39), '')}" for item in value.split(",")]
 
 
@@ -44,7 +44,7 @@ def _pools(value: str) -> list[str]:
 
 
 def _choice(**meanings: list[str] | str) -> Translate:
-    """Each value's translation, or the reason that it is refused."""
+    """Translates a choice. Each value has its translation, or the reason that it is refused."""
 
     def translate(value: str) -> list[str]:
         meaning = meanings.get(value, f"expected one of {', '.join(meanings)}")
@@ -56,19 +56,19 @@ def _choice(**meanings: list[str] | str) -> Translate:
 
 
 def _layer_precisions(value: str) -> list[str]:
-    """In trtexec a layer's own name beats a pattern; with us the last that matches wins."""
+    """Translates --layerPrecisions. In trtexec a layer's name beats a pattern; with us the last match wins."""
     if re.search(r"[:+](int32|bf16|fp8)\b", value):
         raise ValueError(_NO_SUCH_TYPE)
     return sorted(_unquoted("--layer-precision")(value), key=lambda argument: "*" not in argument)
 
 
 def _layer_output_types(value: str) -> list[str]:
-    """A DLA layer stores its result in FP16 only if it is pinned to FP16."""
+    """Translates --layerOutputTypes. A DLA layer stores its result in FP16 only if it is pinned to FP16."""
     return _layer_precisions(re.sub(r"\b(fp16|int8|fp32)(\+\1)+", r"\1", value))
 
 
 _NO_FALLBACK = "a loadable runs wholly on the DLA. --allow-host runs the layers that cannot on the CPU"
-STATIC = "a loadable has one fixed shape. Give --shapes"
+_STATIC = "a loadable has one fixed shape. Give --shapes"
 _NO_TACTICS = "it tunes the timing of GPU tactics, and a loadable has none"
 _NO_PLUGINS = "plugins run on the GPU, which a loadable never uses. --allow-host runs standard operators on the CPU"
 _NO_REFIT = "a loadable's weights are compiled in. Build it again with the new weights"
@@ -127,8 +127,8 @@ SPELLINGS: dict[str, Translate | list[str] | str] = {
     "--dumpRawBindingsToFile": "--exportOutput writes the outputs as JSON, and the run command as arrays",
     **dict.fromkeys(["--deploy", "--model", "--uff", "--uffInput"], "only ONNX models are read. Give --onnx"),
     "--sleepTime": "it delays work on a GPU stream. --idleTime pauses between submissions",
-    "--batch": STATIC,
-    "--maxBatch": STATIC,
+    "--batch": _STATIC,
+    "--maxBatch": _STATIC,
     "--allowGPUFallback": _NO_FALLBACK,
     "--layerDeviceTypes": _NO_FALLBACK,
     **dict.fromkeys(
@@ -167,7 +167,7 @@ class TrtexecCommand(Command):
         arguments = _with_thread_count(list(_with_values_joined(args)))
         given = dict(argument.partition("=")[::2] for argument in arguments)
         if len({given[name] for name in _SHAPES if name in given}) > 1:
-            raise InputError(f"trtexec's --minShapes, --optShapes and --maxShapes must be equal: {STATIC}.")
+            raise InputError(f"trtexec's --minShapes, --optShapes and --maxShapes must be equal: {_STATIC}.")
         if given.keys() & {"--int8", "--best"}:  # Layers with no INT8 form use FP16 anyway.
             arguments = [argument for argument in arguments if argument != "--fp16"]
         idle = _IDLE_IN_BUILD if "--warm-up" not in ours else _IDLE_ONCE_BUILT if "--loadEngine" in given else {}
@@ -212,7 +212,7 @@ def _with_values_joined(arguments: list[str]) -> Iterator[str]:
 
 
 def _with_thread_count(arguments: list[str]) -> list[str]:
-    """trtexec's --threads has no value, and means one for each stream."""
+    """The arguments with a count for trtexec's --threads, which has no value and means one for each stream."""
     given = (argument.partition("=") for argument in arguments)
     streams = next((value for name, _, value in given if name in ("--streams", "--infStreams") and value), "1")
     return [f"--threads={streams}" if argument == "--threads" else argument for argument in arguments]

@@ -51,7 +51,7 @@ class StoredArray:
             return array
 
     def __iter__(self) -> Iterator[Array]:
-        """One entry of axis 0 at a time, so that memory does not grow with their number."""
+        """Yields one entry of axis 0 at a time, so that memory does not grow with their number."""
         if self._fortran_order:
             yield from self.read()
             return
@@ -93,7 +93,7 @@ def open_archive(source: Path | bytes) -> dict[str, StoredArray]:
 
 
 def archive_bytes(arrays: Mapping[str, Array], comment: bytes = b"") -> bytes:
-    """A .npz file. np.savez takes names as keywords, so it cannot store a tensor called 'file'."""
+    """The arrays as a .npz file. np.savez takes names as keywords, so it cannot store a tensor called 'file'."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         archive.comment = comment

@@ -117,7 +117,7 @@ def _holds_tensors(item: Any) -> bool:
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
-    """Of an array, or of the equal ones that a detector's collate_fn leaves unstacked. None for anything else."""
+    """The shape of an array, or of the equal ones that a detector's collate_fn leaves unstacked, or else None."""
     if isinstance(value, tuple | list):
         shapes = {_shape(each) for each in value}
         return (len(value), *shape) if len(shapes) == 1 and (shape := shapes.pop()) is not None else None

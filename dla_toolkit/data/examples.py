@@ -11,12 +11,12 @@ from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import Interface
 from dla_toolkit.types import Array, Feeds, Shape
 
-_CHANNELS_WEIGHT = 32  # Faults follow channels more than places, so channels are thinned last.
+_CHANNELS_WEIGHT = 32  # Faults follow channels more than places, so channels are subsampled last.
 
 
 @dataclass
 class Example:
-    """One input, with the float model's results and the simulation's. Large results are stored thinned."""
+    """One input, with the float model's results and the simulation's. Large results are stored subsampled."""
 
     inputs: Feeds
     expected: dict[str, Array]
@@ -26,12 +26,12 @@ class Example:
     expected_at_build: dict[str, Array] = field(default_factory=dict)
     """What was stored, where a model given later has replaced `expected`."""
     profiles: dict[str, Array] = field(default_factory=dict)
-    """The `measure.profile` of each simulated result that was thinned. It shows a fault between the kept values."""
+    """The `measure.profile` of each simulated result that was subsampled. It shows a fault between the kept values."""
 
 
 @dataclass
 class Examples:
-    """A build's examples, and how near the simulation came to the float model on them, before any thinning."""
+    """A build's examples, and how near the simulation came to the float model on them, before any subsampling."""
 
     items: list[Example]
     simulated_db: dict[str, float]
@@ -93,7 +93,7 @@ def saturated(values: Array, step: float) -> Array:
     return np.clip(values, -128 * step, 127 * step) if step else values
 
 
-def thinned(array: Array, most: int) -> Array:
+def subsampled(array: Array, most: int) -> Array:
     """At most `most` values of the array, on an even grid that includes both ends of each axis."""
     sides = list(array.shape)
     weights = [_CHANNELS_WEIGHT if (axis, array.ndim) == (1, 4) else 1 for axis in range(array.ndim)]
@@ -104,7 +104,7 @@ def thinned(array: Array, most: int) -> Array:
 
 
 def on_grid(array: Array, shape: Shape) -> Array:
-    """The values that `thinned` keeps where its result has this shape. An array that cannot have it stays whole."""
+    """The values that `subsampled` keeps where its result has this shape. An array that cannot have it stays whole."""
     if array.ndim != len(shape) or array.shape == shape or np.less(array.shape, shape).any():
         return array
     pairs = zip(array.shape, shape, strict=True)

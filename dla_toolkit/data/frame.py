@@ -20,7 +20,7 @@ ColourMatrix = Literal["bt601", "bt709"]
 
 
 class _Plane(NamedTuple):
-    """`channels` bytes for each square of `side` pixels."""
+    """A plane of a pixel format, which has `channels` bytes for each square of `side` pixels."""
 
     channels: int
     side: int = 1
@@ -93,7 +93,7 @@ class Frame:
 
     @property
     def planes(self) -> tuple[Array, ...]:
-        """Of a frame on the host, each as (batch, height, width, channels)."""
+        """The planes of a frame on the host, each as (batch, height, width, channels)."""
         if self.is_on_gpu:
             raise InputError("This frame is on the GPU. Copy it to the host first.")
         return self._planes or self.split(self.arrays)
@@ -207,7 +207,7 @@ def _has_dense_rows(array: Array) -> bool:
 
 
 def _as_plane(array: Array, channels: int) -> Array | None:
-    """As (batch, height, width, channels). Pixels of one or two bytes need no axis of their own."""
+    """The array as (batch, height, width, channels), or None. Pixels of one or two bytes need no axis of their own."""
     if array.ndim < 3 or array.shape[-1] != channels:
         is_colour = array.ndim == 3 and array.shape[-1] in (3, 4)
         if array.ndim < 2 or channels > 2 or is_colour or array.shape[-1] % channels:
@@ -217,7 +217,7 @@ def _as_plane(array: Array, channels: int) -> Array | None:
 
 
 def _stacked_planes(array: Array, kinds: Sequence[_Plane]) -> Sequence[Array]:
-    """From rows of luma, with half as many rows of chroma below them."""
+    """The planes of one array that has rows of luma, with half as many rows of chroma below them."""
     stack = _as_plane(array, 1)
     if stack is None or stack.shape[1] % 3 or stack.shape[2] % 2:
         return ()

@@ -72,13 +72,9 @@ class StoredPictures:
     def __init__(self, path: Path, tensor: Tensor, preprocess: Preprocess | None, reader: "PictureReader") -> None:
         from dla_toolkit.data.picture_files import count_pages
 
-        self._path, self._tensor, self._preprocess, self._reader = (
-            path,
-            tensor,
-            required(preprocess, Path(path).name),
-            reader,
-        )
-        ImageShape.of(tensor)
+        self._path, self._tensor, self._reader = path, tensor, reader
+        self._preprocess = required(preprocess, path.name)
+        ImageShape.of(tensor)  # It refuses an input that is no picture.
         self.shape = (count_pages(path), *(size or 0 for size in tensor.shape[-3:]))
         self.dtype = np.dtype(np.uint8 if tensor.dtype == "uint8" else np.float32)
         if not self.shape[0]:

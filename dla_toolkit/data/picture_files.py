@@ -98,7 +98,7 @@ class PictureReader:
         )
 
     def _uses_16_bits(self, page: _DeepPage) -> bool:
-        """One dark picture proves nothing, so this looks ahead through the data set, once."""
+        """Whether the data set uses all 16 bits. One dark picture proves nothing, so this looks ahead, once."""
         others = (other for path in self._unseen for other in _decode(path) if isinstance(other, _DeepPage))
         self._is_16_bit = (
             self._is_16_bit or page.fills_16_bits or any(o.fills_16_bits and not o.white_level for o in others)
@@ -206,7 +206,7 @@ def _netpbm_maximum(stored: Any) -> int:
 
 
 def _deep_netpbm(stored: Any, path: Path) -> Array | None:
-    """Pillow would scale the values."""
+    """The values of a Netpbm file of over 8 bits, which Pillow would scale."""
     if _netpbm_maximum(stored) <= 0xFF:
         return None
     shape, (tile,) = (stored.height, stored.width, len(stored.getbands())), stored.tile
@@ -218,7 +218,7 @@ def _deep_netpbm(stored: Any, path: Path) -> Array | None:
 
 
 def _stated_white_level(stored: Any, path: Path, values: Array) -> float | None:
-    """Writers state the file's full range by default, so that counts for nothing."""
+    """The white level that the file states, unless that is its full range, which writers state by default."""
     stated: list[float] = []
     if stored.format == "PPM" and stored.mode != "F":
         stated = [_netpbm_maximum(stored)]

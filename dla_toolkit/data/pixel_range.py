@@ -32,7 +32,7 @@ class PixelRangeCheck:
 
     @classmethod
     def of(cls, interface: Interface) -> "PixelRangeCheck | None":
-        """None if nothing says what the values should be."""
+        """The check for an interface, or None if nothing says what its values should be."""
         if (
             interface.preprocess is None
             or interface.preprocess_is_implied
@@ -58,7 +58,10 @@ class PixelRangeCheck:
         self._off_grid = max(self._off_grid, float(np.abs(levels - np.rint(levels)).max()))
 
     def finish(self) -> None:
-        """Dark and flat pictures have a small range too, but their values are those of whole pixel levels."""
+        """Refuses a data set whose range is too small.
+
+        Dark and flat pictures have a small range too, but their values are those of whole pixel levels.
+        """
         levels = float(np.max((self._highs - self._lows) / self._step))
         is_made_of_pixels = self._off_grid <= _GRID_TOLERANCE * min(levels, 1)
         if not is_made_of_pixels and (0 < levels < _FEWEST_LEVELS or self._has_another_scaling()):

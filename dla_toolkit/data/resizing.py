@@ -109,7 +109,7 @@ class Fitting:
         return spec
 
     def resized(self, frames: Sequence[Frame]) -> ResizedFrames:
-        """Host frames, ready for a packer or for `look_up`."""
+        """Binds host frames to their resizers, ready for a packer or for `look_up`."""
         parts = []
         for frame in frames:
             planes = frame.planes
@@ -202,5 +202,5 @@ def _conversion(
 
 
 def _mix(gains: Sequence[float], bias: float) -> Mix:
-    """For `level = sum(gain * (sample - 128)) + bias`."""
+    """The fixed-point form of `level = sum(gain * (sample - 128)) + bias`."""
     return *(round(gain * (128 << _MIX_SHIFT)) for gain in gains), round((bias + 0.5) * (1 << _MIX_SHIFT))

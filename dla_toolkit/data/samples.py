@@ -74,7 +74,7 @@ class Samples:
             pixels.finish()
 
     def __length_hint__(self) -> int:
-        """For progress bars; 0 if unknown."""
+        """The number of batches, for progress bars, or 0 if it is unknown."""
         if not isinstance(self._items, list):
             return 0
         entries = len(self._items)
@@ -145,7 +145,7 @@ class Samples:
         return images.StoredPictures(path, tensor, self._interface.preprocess, self._picture_reader(path))
 
     def _picture_reader(self, first: Path) -> "PictureReader":
-        """One for all the data, so that it all has one depth."""
+        """The one reader of all the data's pictures, so that they have one white level."""
         if self._reader is None:
             items = self._items if isinstance(self._items, list | tuple) else [first]
             pictures = [path for item in items for path in _paths(item) if path.suffix.lower() in images.SUFFIXES]
@@ -239,7 +239,7 @@ def _paths(item: Any) -> list[Path]:
 
 
 def _data_file(source: files.StrPath) -> Path:
-    """Opening a pipe would wait for ever."""
+    """The path, if it is a regular file. Opening a pipe would wait for ever."""
     path = files.as_path(source, "data")
     if not path.is_file():
         raise InputError(f"The data {path} {'is not a regular file' if path.exists() else 'does not exist'}.")
@@ -259,7 +259,7 @@ def _items(source: Any, inputs: int) -> Iterable[Any]:
 
 
 def folder_files(folder: Path) -> list[Path]:
-    """Subfolders too, since data sets keep a folder for each class. Hidden files are operating systems' litter."""
+    """The pictures or the arrays in a folder and its subfolders, in name order. Hidden files are left out."""
     visible = [path for path in files.walk(folder) if not is_stored_examples(path)]
     for path in visible:
         could_be_data = path.suffix.lower() in (*images.SUFFIXES, *arrays.SUFFIXES) or not path.suffix[1:].isalpha()

@@ -73,7 +73,7 @@ def input_bounds(
 
 
 def _rough_bounds(arrays: Sequence[Array]) -> tuple[float, float]:
-    """Two round numbers, which tell nothing of any sample. A mask's infinities are left out."""
+    """The arrays' usual range as two round numbers, which tell nothing of any sample. Infinities are left out."""
     if not (arrays := [finite for array in arrays if (finite := array[np.isfinite(array)]).size]):
         return -_HALF_WIDTH, _HALF_WIDTH
     mean = float(np.mean([array.mean(dtype=np.float64) for array in arrays]))
@@ -87,7 +87,7 @@ def _rough_bounds(arrays: Sequence[Array]) -> tuple[float, float]:
 
 
 def _layered_noise(shape: Shape, key: str) -> Array:
-    """From 0 to 1."""
+    """Noise from 0 to 1, summed from layers of several cell sizes."""
     total = np.zeros(shape, np.int32)
     for cells, weight in _LAYERS:
         sides = [min(size, cells or size) for size in shape]

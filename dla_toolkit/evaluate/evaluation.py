@@ -161,7 +161,7 @@ class Scorer:
     def _split(
         self, names: list[str], feeds: Feeds, of_float: Feeds, of_loadable: Feeds
     ) -> Iterator[tuple[str, Feeds, Feeds, Feeds]]:
-        """Sample by sample, without the last batch's filling. Outputs with no batch axis stay together."""
+        """Yields a batch sample by sample, without its filling. Outputs with no batch axis stay together."""
         read = self._task.outputs if self._task else list(of_loadable)
         first, second = ({name: outputs[name] for name in read} for outputs in (of_float, of_loadable))
         is_numbered = bool(self._task and self._task.numbered_rows)
@@ -195,7 +195,7 @@ def _numbered_rows(batch: Feeds, row: int) -> Feeds:
 
 
 def _is_located(task: TaskSpec | None) -> bool:
-    """Whether its labels are places in a picture."""
+    """Whether the task's labels are places in a picture."""
     return bool(task and (task.is_detector or task.kind == "semantic"))
 
 
@@ -213,7 +213,7 @@ def _labelled_files(data: Any, task: TaskSpec | None) -> list[Path]:
 
 
 def _task_of(model: Any, interface: Interface, request: EvaluationRequest) -> TaskSpec | None:
-    """The loadable's own, unless it has none, as those of older releases and of trtexec, or another is asked for."""
+    """The task to score: the loadable's own, or the model's if the loadable has none or another is asked for."""
     task, size = interface.task, picture_size(interface)
     if request.decode:
         if not size or (kind := request.task or "detect") not in DETECTORS:

@@ -4,7 +4,6 @@ import base64
 import heapq
 import io
 import itertools
-from collections.abc import Sequence
 from importlib import resources
 from string import Template
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageChops, ImageDraw
 
 from dla_toolkit._util import files, saving
-from dla_toolkit._util.text import html_text
+from dla_toolkit._util.text import html_table, html_text
 from dla_toolkit.data import images
 from dla_toolkit.data.resizing import ImageShape
 from dla_toolkit.evaluate.report import Evaluation
@@ -66,7 +65,7 @@ class Gallery:
         template = Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
         return template.substitute(
             loadable=html_text(loadable),
-            summary="\n".join(f"<p>{html_text(text)}</p>{_table(table)}" for text, table in result.sections()),
+            summary="\n".join(f"<p>{html_text(text)}</p>{html_table(table)}" for text, table in result.sections()),
             samples="\n".join(
                 f"<h3>{html_text(files.shown_path(each.name))}</h3><div>{each.figures}</div>"
                 for each in sorted(self._kept, reverse=True)
@@ -88,7 +87,7 @@ class Gallery:
         return panels
 
     def _picture(self, inputs: Feeds) -> Image.Image | None:
-        """What the model saw, which shows faults of preprocessing too."""
+        """The input as a picture. It is what the model saw, and so shows faults of preprocessing too."""
         tensor, preprocess = self._interface.inputs[0], self._interface.preprocess
         if not (preprocess or picture_size(self._interface)):
             return None
@@ -101,7 +100,7 @@ class Gallery:
 
 
 def _detection_panels(tally: DetectionTally, picture: Image.Image, at: Placement, pair: tuple[Feeds, Feeds]) -> _Panels:
-    """No class has the colour white."""
+    """Both models' detections, with those lost and gained framed in white, a colour that no class has."""
     first, second = (tally.in_use(outputs).in_frame(at) for outputs in pair)
     panels, (lost, gained) = [], tally.lost_and_gained(first, second)
     for model, found, fate, boxes in (("Float", first, "lost", lost), ("Loadable", second, "gained", gained)):
@@ -115,7 +114,7 @@ def _detection_panels(tally: DetectionTally, picture: Image.Image, at: Placement
 
 
 def _map_panels(of_float: Feeds, of_loadable: Feeds) -> _Panels:
-    """Of the first output that is itself a picture, such as a depth map, on the float model's scale."""
+    """Panels of the first output that is itself a picture, such as a depth map, on the float model's scale."""
     for name, values in of_float.items():
         first, second = np.squeeze(values), np.squeeze(of_loadable[name])
         if first.ndim == 3 and len(first) == 3:
@@ -146,11 +145,3 @@ def _figure(title: str, picture: Image.Image) -> str:
     picture.save(content, "JPEG", quality=80, subsampling=0)
     source = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
     return f'<figure><figcaption>{html_text(title)}</figcaption><img alt="{html_text(title)}" src="{source}"></figure>'
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    cells = (
-        [f"<{tag}>{html_text(cell)}</{tag}>" for cell in row]
-        for row, tag in zip(rows, ["th"] + ["td"] * len(rows), strict=False)
-    )
-    return f"<table>{''.join('<tr>' + ''.join(row) + '</tr>' for row in cells)}</table>" if rows else ""

@@ -29,16 +29,19 @@ def evaluate_on(
     preprocess: Preprocess | str | None,
     options: ContextOptions,
 ) -> Evaluation:
-    half = _NearHalf(loadable, request)
+    local = _LocalScoring(loadable, request)
     sent: dict[str, Any] = {**options, "scales": arguments.scales_to_send(options.get("scales"))}
     spec, bare = None if preprocess is None else Preprocess.of(preprocess), arguments.loadable_to_send(loadable)
     with connect(remote) as connection:
-        ran_on = connection.call("Evaluating", _run, bare, spec, sent, half.begin, half.fetch, half.deliver)
-    return half.finish(ran_on)
+        ran_on = connection.call("Evaluating", _run, bare, spec, sent, local.begin, local.fetch, local.deliver)
+    return local.finish(ran_on)
 
 
-class _NearHalf:
-    """What the far half calls. It begins with the interface, which only the board knows if there is no manifest."""
+class _LocalScoring:
+    """The callbacks through which the board gets samples and returns outputs.
+
+    The board first sends the interface, which only it knows if there is no manifest.
+    """
 
     def __init__(self, loadable: Loadable, request: EvaluationRequest) -> None:
         self._loadable, self._request = loadable, request

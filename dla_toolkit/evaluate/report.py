@@ -11,7 +11,7 @@ from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.loadable.task import TaskKind, TaskSpec
 from dla_toolkit.tasks.metrics import DetectionTally, Score, TaskTally
 from dla_toolkit.tasks.metrics.bootstrap import ConfidenceInterval
-from dla_toolkit.tasks.metrics.detection import Changes
+from dla_toolkit.tasks.metrics.changes import Changes
 from dla_toolkit.tasks.metrics.tally import AGREEMENT, FEWEST_SAMPLES
 
 Conclusion = Literal["good", "worse", "shifted", "unsure", "silent"]
@@ -107,11 +107,9 @@ class Evaluation(Figure):
 
     def _class_table(self) -> list[list[str]]:
         if not self.detections:
-            worse = [each for each in self.classes if each.loadable < each.float - self.max_drop and each.labels > 1][
-                :_CLASSES_SHOWN
-            ]
+            worse = [each for each in self.classes if each.loadable < each.float - self.max_drop and each.labels > 1]
             rows = [[each.name, str(each.labels), f"{each.float:.1f}", f"{each.loadable:.1f}"] for each in worse]
-            return [["class", "pictures", f"float {self.metric}", "loadable"], *rows]
+            return [["class", "pictures", f"float {self.metric}", "loadable"], *rows[:_CLASSES_SHOWN]]
         scores = {each.class_id: [f"{each.float:.1f}", f"{each.loadable:.1f}"] for each in self.classes}
         table = [["class", "found", "lost", "gained", "confidence", *(["float AP", "loadable AP"] if scores else [])]]
         for each in [each for each in self.detections.classes if each.harm > _SLIGHT_HARM][:_CLASSES_SHOWN]:
@@ -206,7 +204,7 @@ def _judge(tally: TaskTally[Any], main: Figure, changes: Changes | None, max_dro
 
 
 def _is_shifted(changes: Changes) -> bool:
-    """mAP minds only the ranking, but a program has a threshold."""
+    """Whether the confidences, or the number of detections, have moved. mAP would miss that: it only ranks."""
     low, high = changes.confidence_shift_interval
     net = abs(changes.lost - changes.gained)
     is_beyond_chance = net > 2 * math.sqrt(changes.lost + changes.gained)

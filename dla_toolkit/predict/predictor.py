@@ -176,7 +176,7 @@ class Predictor:
         return {1: "grey", 3: order, 4: f"{order}a"}[channels]
 
     def _filled(self, frames: list[Frame]) -> Frame | list[Frame]:
-        """A batch is fixed, so the last frame fills what is left of it."""
+        """The frames as one submission. A batch is fixed, so the last frame fills what is left of it."""
         return frames[0] if self._batch == 1 else frames + frames[-1:] * (self._batch - len(frames))
 
     def _place(self, frame: Frame) -> Placement:
@@ -242,7 +242,7 @@ def _of(batch: Array | None, image: int) -> Array | None:
 
 
 def _batched(frames: Iterator[Frame], size: int) -> Iterator[list[Frame]]:
-    """The frames before an error still make a batch."""
+    """Groups frames into batches. The frames before an error still make one."""
     batch: list[Frame] = []
     try:
         for frame in frames:
@@ -257,7 +257,7 @@ def _batched(frames: Iterator[Frame], size: int) -> Iterator[list[Frame]]:
 
 
 def _copied(frame: Frame) -> Frame:
-    """A source may fill the same memory again before its batch is full."""
+    """A host frame in memory of its own, since a source may fill the same memory again before its batch is full."""
     if frame.is_on_gpu:
         return frame
     planes = tuple(plane.copy() for plane in frame.planes)
@@ -265,7 +265,7 @@ def _copied(frame: Frame) -> Frame:
 
 
 def _check_distinct(batch: list[Frame]) -> None:
-    """Frames on the GPU are not copied, so two in one place would both show the later picture."""
+    """Refuses GPU frames that share memory. They are not copied, so both would show the later picture."""
     on_gpu = [(frame.arrays[0], frame.region) for frame in batch if frame.is_on_gpu and len(batch) > 1]
     places = {(getattr(array, "__cuda_array_interface__", {}).get("data", id(array)), at) for array, at in on_gpu}
     if len(places) < len(on_gpu):
@@ -273,7 +273,7 @@ def _check_distinct(batch: list[Frame]) -> None:
 
 
 def _on_host(array: Any) -> Array:
-    """A frame on the GPU gives outputs there, as our own arrays, PyTorch's or CuPy's."""
+    """An output as a NumPy array. A frame on the GPU gives outputs there, as our own arrays, PyTorch's or CuPy's."""
     if isinstance(array, np.ndarray):
         return array
     return np.asarray(next(getattr(array, name) for name in ("to_host", "cpu", "get") if hasattr(array, name))())

@@ -11,10 +11,7 @@ _CLASSES_LISTED = 5
 
 
 def as_record(found: Any) -> dict[str, list[Any]]:
-    """A result as plain values for JSON.
-
-    `detections`, or `classes` with the most important first, or an embedding's `values`.
-    """
+    """A result as plain values: `detections`, `classes` with the main one first, or an embedding's `values`."""
     if isinstance(found, Detections):
         return {"detections": _detections(found)}
     if isinstance(found, Classification):
@@ -46,7 +43,7 @@ def _detections(found: Detections) -> list[dict[str, Any]]:
 
 
 def _run_lengths(patch: MaskPatch, width: int, height: int) -> dict[str, list[int]]:
-    """COCO's uncompressed form: the lengths of the runs of 0 and of 1 in turn, down each column."""
+    """A mask in COCO's uncompressed form: the lengths of the runs of 0 and of 1 in turn, down each column."""
     rows, columns = patch.pixels.shape
     strip = np.zeros((columns, height), bool)
     strip[:, patch.top : patch.top + rows] = patch.pixels.T

@@ -32,7 +32,7 @@ class VideoReader:
         self.count, self.rate = self.stream.frames or None, self.stream.guessed_rate or _USUAL_RATE
 
     def __iter__(self) -> Iterator[tuple[Image.Image, float]]:
-        """Each frame upright, with its time in seconds from the first."""
+        """Yields each frame upright, with its time in seconds from the first."""
         start = None
         with _reading(self._path):
             for number, frame in enumerate(self._container.decode(self.stream)):
@@ -74,7 +74,7 @@ def read_video(path: Path) -> Iterator[VideoReader]:
 
 @contextmanager
 def write_video(path: Path, rate: Any) -> Iterator[VideoWriter]:
-    """An MP4 file, in the place of nothing but an earlier one of ours."""
+    """Opens an MP4 file, which replaces nothing but an earlier one of ours."""
     with saving.open_output(path, DRAWN_VIDEO) as file, av.open(file, "w", "mp4") as container:
         container.metadata["comment"] = _SIGNATURE
         writer = VideoWriter(container, rate)

@@ -14,7 +14,7 @@ _CORNER_SIGNS = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]], np.float32)
 
 
 def to_xyxy(xywh: Array) -> Array:
-    """Left, top, right and bottom, from the centre and the size."""
+    """Boxes as left, top, right and bottom, from their centres and sizes."""
     centres, halves = xywh[..., :2], xywh[..., 2:4] * 0.5
     return np.concatenate([centres - halves, centres + halves], axis=-1)
 
@@ -94,7 +94,7 @@ def _overlap(a: Array, b: Array) -> Array:
 
 
 def _survivors(planes: Array, iou: float) -> Array:
-    """Cluster-NMS (Zheng et al.): in each round only the last one's survivors suppress, which settles on greedy NMS."""
+    """The boxes that greedy NMS keeps, by Cluster-NMS (Zheng et al.): only the last round's survivors suppress."""
     better, worse = _overlapping_pairs(planes, iou)
     is_suppressed, suppressed = np.zeros(planes.shape[1], bool), worse
     is_suppressed[suppressed] = True

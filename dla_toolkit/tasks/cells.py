@@ -64,7 +64,7 @@ class HeadDecoder:
         return math.log(lower / (1 - lower)) if lower > 0 else -math.inf
 
     def read(self, tensors: Mapping[str, Array], image: int = 0, gate: float = -math.inf) -> Cells:
-        """From float NCHW tensors, the cells over the gate."""
+        """The cells over the gate, from float NCHW tensors."""
 
         def planes(run: ChannelRun) -> Array:
             stored = tensors[run.tensor][image, run.start : run.stop].reshape(run.count, -1)
@@ -103,7 +103,7 @@ class HeadDecoder:
         return np.concatenate([centres, before + after], axis=1) * stride, extras
 
     def _distances(self, boxes: Array) -> Array:
-        """Each side's expected bin. With the bins first, NumPy works along long rows."""
+        """Each side's distance, as the expected bin of its DFL. With the bins first, NumPy works along long rows."""
         bins = self._bin_weights.shape[1]
         if bins == 1:
             return boxes

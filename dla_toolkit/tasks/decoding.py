@@ -185,7 +185,7 @@ class CellDecoder(TableDecoder):
         return self._select(boxes, confidence, class_id, extras, prototypes)
 
     def from_tensors(self, tensors: Mapping[str, Array], image: int, prototypes: Array | None) -> Detections:
-        """From the head's float NCHW tensors, for one picture of their batch."""
+        """The detections of one picture, from the head's float NCHW tensors."""
         return self.from_cells(self.head.read(tensors, image, self.gate), prototypes)
 
 
@@ -203,7 +203,7 @@ def _probabilities(task: TaskSpec, scores: Array) -> Array:
 
 
 def _against_background(task: TaskSpec, scores: Array) -> Array:
-    """One score is that of class 1, against class 0."""
+    """The scores with at least two classes. A lone score is that of class 1, against class 0."""
     if len(scores) > 1:
         return scores
     return np.concatenate([np.zeros_like(scores) if task.scores == "logits" else 1 - scores, scores])

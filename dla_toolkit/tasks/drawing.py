@@ -39,7 +39,7 @@ def draw(picture: Image.Image, found: Prediction) -> Image.Image:
 
 
 def _draw_detections(picture: Image.Image, found: Detections, width: int) -> None:
-    """The best go on top, and captions over all the rest."""
+    """Draws the best detections on top, and captions over all the rest."""
     found = found[::-1]
     pen, colours = ImageDraw.Draw(picture), [colour_of(number) for number in found.class_id.tolist()]
     for (left, top, pixels), colour in zip(found.mask_patches(), colours, strict=False):
@@ -61,7 +61,7 @@ def _draw_detections(picture: Image.Image, found: Detections, width: int) -> Non
 
 
 def _draw_classes(picture: Image.Image, found: Segmentation) -> None:
-    """Class 0 is nearly always the background, and is left clear."""
+    """Tints each pixel by its class. Class 0 is nearly always the background, and is left clear."""
     labels = found.class_id.clip(0)
     palette = np.array([(*colour_of(number), _OPACITY * (number > 0)) for number in range(labels.max() + 1)], np.uint8)
     tint = Image.fromarray(palette[labels])
@@ -73,7 +73,7 @@ def _letter_size(line_width: int) -> int:
 
 
 def _caption(picture: Image.Image, text: str, left: float, top: float, colour: tuple[int, ...], width: int) -> float:
-    """Gives its bottom edge."""
+    """Draws a caption, and gives its bottom edge."""
     pen, font, text = ImageDraw.Draw(picture), _font(_letter_size(width)), f" {printable(text)} "
     *_, right, bottom = pen.textbbox((left, top), text, font)
     pen.rectangle((left, top, right, bottom + width), colour)

@@ -58,7 +58,7 @@ def stated_kind(metadata: Mapping[str, str]) -> TaskKind | None:
 
 
 def with_names(task: TaskSpec, metadata: Mapping[str, str]) -> TaskSpec:
-    """Names count only if there is one for each class. A model of one class names only that."""
+    """The task with the metadata's class names, if there is one for each class. A lone class gets a background."""
     names = stated_names(metadata)
     if len(names) == 1 and not task.is_detector:
         names = ("background", *names)

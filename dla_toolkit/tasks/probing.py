@@ -80,7 +80,7 @@ def identify(
 
 
 def _level_starts(cells: Array) -> Array:
-    """Within a level the first score is the same for every cell. An objectness that is always 1 does not count."""
+    """The first cell of each level, which is where the first score changes. An objectness of 1 is no score."""
     score = cells[:, 5 if cells.shape[1] > 5 and (cells[:, 4] == 1).all() else 4]
     return np.flatnonzero(np.concatenate([[True], ~np.isclose(score[1:], score[:-1], rtol=0, atol=1e-6)]))
 
@@ -142,7 +142,7 @@ def _hypotheses(
 
 
 def _undecoded(task: TaskSpec, head: Head) -> TaskSpec:
-    """YOLOX leaves its boxes raw, so no arithmetic can confirm them.
+    """The task of a YOLOX, which leaves its boxes raw, so that no arithmetic can confirm them.
 
     Its mark is a decoupled head on grids that halve: a convolution each for box, objectness and classes.
     """
@@ -212,7 +212,7 @@ def _run(channels: list[tuple[str, int]]) -> ChannelRun:
 
 
 def _size_gain(size: Curve) -> float:
-    """YOLOv5 squares twice the Sigmoid. With that apart, the anchors are those that it publishes."""
+    """The part of a size's gain that is not its anchor. YOLOv5 squares twice the Sigmoid."""
     return 4.0 if size.function == "sigmoid_squared" else 1.0
 
 

@@ -132,7 +132,7 @@ class Detections:
         return self.masks.patches(self.xyxy) if self.masks else iter(())
 
     def in_frame(self, placement: Placement) -> "Detections":
-        """Upright boxes are clipped to what the model saw."""
+        """The detections in the frame's pixels. Upright boxes are clipped to what the model saw."""
         keypoints, xywhr, masks = self.keypoints, self.xywhr, self.masks
         if keypoints is not None:
             keypoints = keypoints.copy()
@@ -145,7 +145,7 @@ class Detections:
         return Detections(xyxy, self.confidence, self.class_id, self.names, keypoints, xywhr, masks)
 
     def checked(self) -> "Detections":
-        """The same with arrays of our types, for detections that a user made from lists or tensors."""
+        """The detections with arrays of our types, for those that a user made from lists or tensors."""
         xyxy, confidence = (np.asarray(each, np.float32) for each in (self.xyxy, self.confidence))
         class_id, count = np.asarray(self.class_id).astype(np.intp), confidence.size
         if (confidence.shape, class_id.shape) != ((count,), (count,)) or xyxy.shape not in ((count, 4), (4 * count,)):
@@ -161,7 +161,7 @@ class Detections:
 
 
 def _oriented_in_frame(xywhr: Array, placement: Placement) -> Array:
-    """A stretch would skew a box. It keeps the direction of its width, and its area."""
+    """Oriented boxes in the frame. A stretch would skew one, so it keeps its width's direction and its area."""
     along = np.cos(xywhr[:, 4]) / placement.scale_x, np.sin(xywhr[:, 4]) / placement.scale_y
     growth = np.hypot(*along)
     width, height = xywhr[:, 2] * growth, xywhr[:, 3] / (growth * placement.scale_x * placement.scale_y)
@@ -220,7 +220,7 @@ class Segmentation:
 
     @cached_property
     def probabilities(self) -> Array | None:
-        """Of each class, at the size of the model's own map. None if the model gives only class numbers."""
+        """Each class's probability, at the size of the model's own map. None if the model gives only class numbers."""
         if self.scores.ndim == 2:
             return None
         return softmax(self.scores) if self.are_logits else self.scores
@@ -241,7 +241,7 @@ class Segmentation:
 
 
 def _best_classes(scores: Array) -> Array:
-    """NumPy's argmax is several times slower along a first axis."""
+    """Each pixel's best class. NumPy's argmax is several times slower along a first axis."""
     most, best = scores.max(axis=0), np.zeros(scores.shape[1:], np.int16)
     for number in range(len(scores) - 1, -1, -1):
         np.copyto(best, number, where=scores[number] == most)

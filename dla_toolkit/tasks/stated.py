@@ -34,7 +34,7 @@ def stated_detector(asked: TaskKind | None, interface: Interface) -> TaskSpec | 
 
 
 def _by_shape(kind: TaskKind, interface: Interface) -> TaskSpec | None:
-    """A grid's number of cells tells the layouts apart."""
+    """The task whose layout the first output has, or None. A grid's number of cells tells the layouts apart."""
     (table, *others), size, classes = interface.outputs, picture_size(interface), len(stated_names(interface.metadata))
     if not size or len(table.shape) != 3:
         return None

@@ -1,25 +1,22 @@
 """`verify --layers`: where an INT8 build's error comes from, and which tensors clip. All of it is simulated."""
 
 import collections
-import math
 import re
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from importlib import resources
-from string import Template
 from typing import Any
 
 from dla_toolkit._util.options import flag, option
 from dla_toolkit._util.progress import quiet
-from dla_toolkit._util.text import decibels_text, html_text, plural, shape_text
+from dla_toolkit._util.text import decibels_text, plural, shape_text
 from dla_toolkit.compiler import pipeline
 from dla_toolkit.compiler.estimating import stored_layers
 from dla_toolkit.compiler.frontend.pytorch import exported_for
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES
-from dla_toolkit.compiler.quantize.explain import HISTOGRAM_REACH, Explanation, LayerRow, explain
+from dla_toolkit.compiler.quantize.explain import Explanation, LayerRow, explain
 from dla_toolkit.compiler.quantize.recipe import suit
 from dla_toolkit.compiler.timing.modules import choose_hardware
 from dla_toolkit.compiler.timing.report import estimate_of
@@ -32,11 +29,8 @@ from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.loadable.storage import FOLDER_RECIPES
 from dla_toolkit.runtime.run_files import with_preprocess
 from dla_toolkit.types import Feeds
+from dla_toolkit.verify.layers_page import TitledTable, layers_page
 
-_PLOT_WIDTH, _PLOT_HEIGHT, _MARGIN = 1000, 180, 52
-_SPARK_WIDTH, _SPARK_HEIGHT = 144, 22
-_BAR_WIDTH = 72
-_LABELLED = 3
 _NOISE_CONTRAST = 0.5
 
 
@@ -115,7 +109,7 @@ class LayerReport(Explanation):
         escaped = (re.sub(r"([,\\\s])", r"\\\1", name) for name in (self.worst.pins if self.worst else ()))
         return f"{flag('layer_precision')} {shlex.quote(','.join(f'{name}:fp16' for name in escaped))}"
 
-    def tables(self) -> list[tuple[str, Sequence[str], list[Sequence[str]]]]:
+    def tables(self) -> list[TitledTable]:
         layers: list[Sequence[str]] = [
             (
                 row.name,
@@ -162,75 +156,5 @@ class LayerReport(Explanation):
         ]
 
     def html(self) -> str:
-        """A page that needs no other file and runs no script."""
-        layers, tensors = self.tables()
-        template = Template(resources.files(__package__).joinpath("layers_page.html").read_text("utf-8"))
-        outputs = [(name, decibels_text(db)) for name, db in self.outputs.items()]
-        return template.substitute(
-            loadable=html_text(self.loadable),
-            outputs=_table(("output", "SQNR"), outputs, "", [""] * len(outputs)),
-            pins=html_text(self.pins_option()),
-            plot=_plot(sorted(self.layers, key=lambda row: row.position)),
-            layers_title=html_text(layers[0]),
-            layers=_table(*layers[1:], "error", (_share_bar(row.error_share) for row in self.layers)),
-            tensors_title=html_text(tensors[0]),
-            tensors=_table(*tensors[1:], "values", (_histogram(row.histogram) for row in self.tensors)),
-        )
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], drawn: str, drawings: Iterable[str]) -> str:
-    head = "".join(f"<th>{html_text(title)}</th>" for title in header)
-    body = (
-        "<tr>" + "".join(f"<td>{html_text(cell)}</td>" for cell in row) + f"<td>{drawing}</td></tr>"
-        for row, drawing in zip(rows, drawings, strict=True)
-    )
-    return f"<table><thead><tr>{head}<th>{drawn}</th></tr></thead><tbody>\n" + "\n".join(body) + "\n</tbody></table>"
-
-
-def _rectangle(kind: str, x: float, y: float, width: float, height: float, title: str = "") -> str:
-    tip = f"<title>{html_text(title)}</title>" if title else ""
-    return f'<rect class="{kind}" x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}">{tip}</rect>'
-
-
-def _share_bar(share: float) -> str:
-    return f'<svg width="{_BAR_WIDTH}" height="10">{_rectangle("result", 0, 0, share * _BAR_WIDTH, 10)}</svg>'
-
-
-def _histogram(counts: Sequence[int]) -> str:
-    width, margin = _SPARK_WIDTH / len(counts), len(counts) * (1 - 1 / HISTOGRAM_REACH) / 2
-    shapes = [_rectangle("range", margin * width, 0, _SPARK_WIDTH / HISTOGRAM_REACH, _SPARK_HEIGHT)]
-    for index, count in enumerate(counts):
-        if count:
-            height = _SPARK_HEIGHT * math.log1p(count) / math.log1p(max(counts))
-            kind = "result" if margin <= index + 0.5 < len(counts) - margin else "clipped"
-            shapes.append(_rectangle(kind, index * width, _SPARK_HEIGHT - height, width, height))
-    return f'<svg width="{_SPARK_WIDTH}" height="{_SPARK_HEIGHT}">{"".join(shapes)}</svg>'
-
-
-def _plot(rows: Sequence[LayerRow]) -> str:
-    """Each layer's share of the error, in running order, with the weights' part on top of the result's."""
-    top = max(row.error_share for row in rows) or 1
-    width = (_PLOT_WIDTH - _MARGIN) / len(rows)
-    shapes = []
-    for fraction in (0, 0.5, 1):
-        y = _PLOT_HEIGHT * (1 - fraction)
-        shapes.append(_rectangle("range", _MARGIN, y, _PLOT_WIDTH - _MARGIN, 1))
-        shapes.append(f'<text x="{_MARGIN - 6}" y="{y + 4}" text-anchor="end">{top * fraction:.0%}</text>')
-    for index, row in enumerate(rows):
-        x, height = _MARGIN + index * width, _PLOT_HEIGHT * row.error_share / top
-        tip = f"{row.name}: {row.error_share:.1%}"
-        shapes.append(_rectangle("result", x, _PLOT_HEIGHT - height, width * 0.85, height, tip))
-        if row.sqnr_db is not None and row.weights_sqnr_db is not None:
-            own = height * 10 ** ((row.sqnr_db - row.weights_sqnr_db) / 10)
-            shapes.append(_rectangle("weights", x, _PLOT_HEIGHT - height, width * 0.85, own, tip))
-    for rank, row in enumerate(sorted(rows, key=lambda row: -row.error_share)[:_LABELLED]):
-        x = _MARGIN + (rows.index(row) + 0.5) * width
-        y, is_left = _PLOT_HEIGHT * (1 - row.error_share / top), x < _PLOT_WIDTH / 2
-        place = f'x="{x + (width + 4) * (1 if is_left else -1):.1f}" y="{max(y + 10, 10 + 14 * rank):.1f}"'
-        shapes.append(f'<text {place} text-anchor="{"start" if is_left else "end"}">{html_text(row.name[-60:])}</text>')
-    for x, anchor, row in ((_MARGIN, "start", rows[0]), (_PLOT_WIDTH, "end", rows[-1])):
-        shapes.append(
-            f'<text x="{x}" y="{_PLOT_HEIGHT + 18}" text-anchor="{anchor}">{html_text(row.name[-60:])}</text>'
-        )
-    box = f"0 -10 {_PLOT_WIDTH} {_PLOT_HEIGHT + 34}"
-    return f'<svg viewBox="{box}" role="img" aria-label="Share of the error by layer">{"".join(shapes)}</svg>'
+        """The report as a page that needs no other file and runs no script."""
+        return layers_page(self, self.loadable, self.pins_option(), self.tables())

@@ -32,7 +32,7 @@ def is_sample(context: Context) -> bool:
 
 
 def sample_cases(context: Context) -> tuple[Iterator[Example], float | None]:
-    """Random whole numbers with their sums, and the bar: equality, unless the scales are not the sample's own."""
+    """Random whole numbers with their sums, and the threshold: equality, unless the scales are not the sample's own."""
     scales = {spec.scale for spec in (*context.inputs, *context.outputs) if spec.scale}
     random = np.random.default_rng(0)
 
@@ -59,7 +59,7 @@ def dla_outputs(context: Context) -> list[str]:
 
 
 def selected_from(context: Context) -> list[str]:
-    """The real values that a host part selects from, as NMS and ArgMax do, and that are no output of the DLA's."""
+    """The real values that a host part selects from, as NMS and ArgMax do, unless the DLA outputs them."""
     manifest = context.loadable.manifest
     if not (manifest and manifest.accuracy):
         return []
@@ -68,7 +68,7 @@ def selected_from(context: Context) -> list[str]:
 
 
 def open_trace(context: Context, names: Collection[str]) -> RunModel:
-    """`Context.trace`, and also these tensors within the host parts, which run a second time to give them."""
+    """A `Context.trace` that also gives these tensors of the host parts, which run a second time for them."""
     if not (names and (manifest := context.loadable.manifest)):
         return context.trace
     import onnx

@@ -53,7 +53,7 @@ def verify_build_on(remote: Remote, loadable: Loadable) -> None:
 
 
 def _model_to_send(model: Any) -> bytes:
-    """With its external weights inside."""
+    """The model's bytes, with its external weights inside."""
     from dla_toolkit.compiler.frontend.reading import read_model
     from dla_toolkit.compiler.ir.serialization import serialize
 

@@ -20,8 +20,9 @@ from dla_toolkit.runtime.context import Context
 from dla_toolkit.runtime.options import BY_NAME, ContextOptions
 from dla_toolkit.runtime.run_files import interface_of
 from dla_toolkit.verify import references
-from dla_toolkit.verify.comparison import Comparison, InputRounding, Standard, TensorResult
+from dla_toolkit.verify.comparison import Comparison, InputRounding, TensorResult
 from dla_toolkit.verify.references import RunModel
+from dla_toolkit.verify.thresholds import Baseline
 
 if TYPE_CHECKING:
     from dla_toolkit.remote.client import RemoteSource
@@ -54,7 +55,7 @@ class Verification:
     checks: list[Check]
     scores: dict[str, float] = field(default_factory=dict)
     build_fault: str | None = None
-    """What is broken in a build that was made with `accept_loss`. It fails, unless the caller sets a bar."""
+    """What is broken in a build that was made with `accept_loss`. It fails, unless the caller sets a threshold."""
     outputs: list[str] = field(default_factory=list)
     """The model's own. The checks' other tensors lie inside it."""
 
@@ -121,44 +122,44 @@ class _Verifier:
     min_sqnr: float | None
 
     def checks(self, model: RunModel | None, simulation: RunModel | None, data: Any) -> Iterator[Check]:
-        bar = self.min_sqnr
+        required_db = self.min_sqnr
         if model and data is not None:
             cases = references.model_cases(track(read_samples(data, self.interface), "Verifying"), model, simulation)
-            yield self._check("ONNX Runtime", _DATA, cases, bar)
-            bar = None  # It was meant for the data, not for noise.
+            yield self._check("ONNX Runtime", _DATA, cases, required_db)
+            required_db = None  # It was meant for the data, not for noise.
         if model and self.examples:
             cases = (
                 replace(e, expected={**e.expected, **model(e.inputs)}, expected_at_build=e.expected)
                 for e in self.examples.items
             )
-            yield self._check("ONNX Runtime", _STORED, cases, bar)
+            yield self._check("ONNX Runtime", _STORED, cases, required_db)
         elif model and data is None:
             cases = references.model_cases(references.synthetic_inputs(self.context, self.interface), model, simulation)
-            yield self._check("ONNX Runtime", "synthetic inputs", cases, bar)
+            yield self._check("ONNX Runtime", "synthetic inputs", cases, required_db)
         elif not model and self.examples:
-            yield self._check("the float model's stored results", _STORED, self.examples.items, bar)
+            yield self._check("the float model's stored results", _STORED, self.examples.items, required_db)
         elif not model and references.is_sample(self.context):
-            cases, own_bar = references.sample_cases(self.context)
-            yield self._check("NumPy", "random whole numbers", cases, own_bar or bar)
+            cases, own_db = references.sample_cases(self.context)
+            yield self._check("NumPy", "random whole numbers", cases, own_db or required_db)
         elif not model:
             raise InputError(
                 f"There is nothing to compare {self.context.loadable.name} with: no examples are stored beside it. "
                 f"Give {option('model', 'MODEL.onnx')}."
             )
 
-    def _standard(self, name: str) -> Standard:
+    def _baseline(self, name: str) -> Baseline:
         scales = {spec.name: spec.scale for spec in (*self.context.inputs, *self.context.outputs)}
-        return Standard.of(name, self.context.loadable.manifest, self.examples, scales)
+        return Baseline.of(name, self.context.loadable.manifest, self.examples, scales)
 
     def _roundings(self) -> list[InputRounding]:
-        """For the INT8 inputs but pictures, which may be dark, and whose scaling is checked as they are read."""
+        """A check for each INT8 input but a picture, which may be dark, and whose scaling is checked as it is read."""
         manifest = self.context.loadable.manifest
         names = [tensor.name for tensor in self.interface.inputs[bool(self.interface.preprocess) :]]
         parts = (part for part in (manifest.parts if manifest else ()) if isinstance(part, DlaPart))
         steps = {binding.name: binding.scale for part in parts for binding in part.inputs}
         return [InputRounding(name, step) for name in names if (step := steps.get(name))]
 
-    def _check(self, reference: str, inputs: str, cases: Iterable[Example], bar: float | None) -> Check:
+    def _check(self, reference: str, inputs: str, cases: Iterable[Example], required_db: float | None) -> Check:
         comparisons: list[Comparison] = []
         samples = 0
         # The DLA's outputs may be poor to no harm, so where a selection hides the result, its inputs are judged.
@@ -170,7 +171,7 @@ class _Verifier:
                 names = [*references.dla_outputs(self.context), *(name for name in hidden if name in results)]
                 names += [tensor.name for tensor in self.interface.outputs]
                 comparisons = [
-                    Comparison(name, self._standard(name), bar, on_examples=inputs == _STORED)
+                    Comparison(name, self._baseline(name), required_db, on_examples=inputs == _STORED)
                     for name in dict.fromkeys(names)
                     if name in case.expected
                 ]

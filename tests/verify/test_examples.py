@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dla_toolkit import build_loadable, prepare, verify_loadable
-from dla_toolkit.data.examples import Examples, on_grid, thinned
+from dla_toolkit.data.examples import Examples, on_grid, subsampled
 from dla_toolkit.data.synthetic import Pattern, input_bounds
 from dla_toolkit.loadable.manifest import Interface, Tensor
 from tests import models
@@ -65,9 +65,9 @@ def test_a_pattern_gives_what_it_always_gave():
 
 
 @given(st.lists(st.integers(1, 40), max_size=4), st.integers(16, 2000))
-def test_thinning_keeps_the_corners_and_can_be_done_again_from_the_shape(shape, most):
+def test_subsampling_keeps_the_corners_and_can_be_done_again_from_the_shape(shape, most):
     array = np.arange(np.prod(shape, dtype=int)).reshape(shape)
-    kept = thinned(array, most)
+    kept = subsampled(array, most)
     assert kept.size <= most
     assert (kept.min(), kept.max(), len(np.unique(kept))) == (0, array.size - 1, kept.size)
     np.testing.assert_array_equal(on_grid(array, kept.shape), kept)

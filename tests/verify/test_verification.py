@@ -4,7 +4,8 @@ import pytest
 import dla_toolkit
 from dla_toolkit import Context, build_loadable, verify_loadable, virtual
 from dla_toolkit.data.examples import Example, Examples, on_grid
-from dla_toolkit.verify.comparison import Comparison, Standard
+from dla_toolkit.verify.comparison import Comparison
+from dla_toolkit.verify.thresholds import Baseline
 from tests import models
 from tests.command import refusal, toolkit, toolkit_json
 from tests.compiler.exports import export
@@ -81,7 +82,7 @@ def test_a_device_that_differs_is_told_from_rounding(loadable):
     assert any("the device differs" in tensor.explanation for tensor in result.checks[0].tensors)
     expected = {"y": np.arange(64.0).reshape(1, 8, 8)}
     rounded = {"y": expected["y"] // 16 * 16}
-    comparison = Comparison("y", Standard(), required_db=30)
+    comparison = Comparison("y", Baseline(), required_db=30)
     comparison.add(rounded, Example({}, expected, rounded))
     assert "the simulation fails too" in comparison.result().explanation
 
@@ -199,6 +200,6 @@ def test_data_that_the_inputs_step_rounds_away_fails_but_one_dark_frame_does_not
 
 @pytest.mark.parametrize(("noise", "verdict"), [(0.05, "pass"), (0.2, "fail")])
 def test_a_head_that_was_silent_in_an_fp16_build_may_have_its_usual_error_when_it_fires(noise, verdict):
-    comparison = Comparison("y", Standard(working_range=1 / 128, built_db=58.0, is_known_sound=True))
+    comparison = Comparison("y", Baseline(working_range=1 / 128, built_db=58.0, is_known_sound=True))
     comparison.add({"y": FRAMES[:1] + noise * FRAMES[1:2]}, Example({}, {"y": FRAMES[:1]}))
     assert comparison.result().verdict == verdict

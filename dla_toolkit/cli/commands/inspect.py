@@ -93,5 +93,5 @@ def _print_manifest(manifest: Manifest, name: str) -> None:
 
 
 def _print_line(text: str) -> None:
-    """A line break in a name must not start a line of its own."""
+    """Prints one line. A line break in a name must not start a line of its own."""
     print_text(printable(text))

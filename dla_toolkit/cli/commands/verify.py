@@ -39,7 +39,7 @@ _COLUMNS = {
 @click.option("--model", metavar="MODEL", help="The float ONNX model to compare with.")
 @click.option("--data", metavar="PATH", help="Your inputs: .npy, .npz, a picture, or a folder of either.")
 @click.option("--prepared", metavar="DIR", help="The folder it was built from, to simulate your data too.")
-@click.option("--min-sqnr", type=float, metavar="DB", help="The bar. Default: from the build's simulation.")
+@click.option("--min-sqnr", type=float, metavar="DB", help="The pass threshold. Default: from the build's simulation.")
 @click.option("--layers", is_flag=True, help="Rank an INT8 build's layers by their share of the error.")
 @click.option("--html", metavar="FILE", help="Write the report of --layers as one page with plots.")
 @preprocess_options
@@ -87,7 +87,7 @@ def _print(result: "Verification") -> None:
 
 
 def _print_tensors(tensors: Sequence["TensorResult"], outputs: Sequence[str]) -> None:
-    """By default a few: the failures, and the model's own outputs, or what stands for those that are not judged."""
+    """Prints the failures and the model's own outputs, or what stands for those, or with --verbose all."""
     shown, columns = tensors, _COLUMNS
     if not is_verbose():
         are_judged = all(tensor.verdict != "not judged" for tensor in tensors)

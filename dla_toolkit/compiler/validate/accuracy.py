@@ -67,7 +67,7 @@ class AccuracyMeter:
         steps = {binding.name: binding.scale or 0.0 for part in plan.dla_graphs for binding in part.outputs}
         # Noise excites a network otherwise than the data that its INT8 ranges were made for.
         judges_error = not (self._is_synthetic and self._precision == "int8")
-        bars = POOR_DB + margin_db, WORST_SAMPLE_DB[self._precision] + margin_db
+        thresholds = POOR_DB + margin_db, WORST_SAMPLE_DB[self._precision] + margin_db
         tensors, faults = {}, list[str]()
         for name, least in self._least.items():
             least = max(least, _PROBABILITY_STEPS * steps.get(name, 0.0)) if least else 0.0
@@ -77,7 +77,7 @@ class AccuracyMeter:
                 errors.add(saturated(wanted, steps.get(name, 0.0)) if role == "inner" else wanted, got)
             if any(is_newly_not_finite(*pair) for pair in pairs):
                 faults.insert(0, f"{name!r} has NaN or infinite values where the float model has none")
-            elif judges_error and role == "decisive" and (fault := errors.shortfall(*bars)):
+            elif judges_error and role == "decisive" and (fault := errors.shortfall(*thresholds)):
                 faults.append(f"{name!r} is far from the float model's: {fault}")
             tensors[name] = TensorAccuracy(
                 working_range=two_digits(least if self._is_synthetic else errors.working_range),
@@ -93,7 +93,7 @@ class AccuracyMeter:
         return "decisive" if name in self._decisive else "selected" if name in self._selected else "inner"
 
     def remaining_fault(self, plan: Plan) -> str | None:
-        """What still keeps a mended plan from clearing the bars with a margin, since it is fitted to these samples."""
+        """What keeps a mended plan from passing. It needs a margin, since it is fitted to these samples."""
         return self.measure(plan, _MEND_MARGIN_DB).fault
 
 
@@ -111,7 +111,7 @@ def on_positive_noise(float_plan: Plan, plan: Plan, truth: Truth | None = None) 
 
 
 def results_of(plan: Plan, samples: Sequence[Feeds], names: Collection[str]) -> list[dict[str, Array]]:
-    """Run one plan at a time, since each holds a copy of the weights."""
+    """The plan's tensors `names` for each sample. Its sessions hold a copy of the weights, so they are not kept."""
     with np.errstate(over="ignore"):
         return [{name: tensors[name] for name in names} for tensors in map(PlanRunner(plan, names), samples)]
 

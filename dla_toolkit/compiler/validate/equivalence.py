@@ -175,7 +175,10 @@ def _in_float32(model: ir.Model, options: ModelOptions) -> ir.Model:
 
 
 def _has_places(graph: ir.Graph, approximations: Sequence[Approximation]) -> bool:
-    """Loading may have taken an activation out of a branch or a fused operator, or named its result after a copy."""
+    """Whether the graph has the node of every approximation.
+
+    Loading may have taken an activation out of a branch or a fused operator, or named its result after a copy.
+    """
     values = query.values_by_name(graph)
     makers = {name: query.name_of(node) for name, value in values.items() if (node := value.producer())}
     return all(each.source in values and makers.get(each.result) == each.nodes[0] for each in approximations)
@@ -243,7 +246,10 @@ class _EquivalenceCheck:
         return model
 
     def _expected(self, names: Sequence[str]) -> tuple[list[Feeds], list[Feeds]]:
-        """A small model gets a second, larger input, which reaches the bounds of its clips."""
+        """The test inputs, and the original's results on them.
+
+        A small model gets a second, larger input, which reaches the bounds of its clips.
+        """
         is_small = sum(math.prod(filter(None, t.shape)) for t in self._plan.interface.inputs) <= _SMALL_INPUT_VALUES
         examples = example_inputs(self._plan.interface, 1 + is_small)
         inputs = [
@@ -274,7 +280,7 @@ class _EquivalenceCheck:
 
 
 def _map_reals(feeds: Feeds, change: Callable[[Array], Array]) -> Feeds:
-    """float16 becomes float32 on the way, as the plan's inputs still are."""
+    """The feeds with their float arrays changed. float16 becomes float32 on the way, as the plan's inputs still are."""
     return {
         name: np.asarray(change(array), np.promote_types(array.dtype, np.float32)) if array.dtype.kind == "f" else array
         for name, array in feeds.items()
@@ -282,7 +288,10 @@ def _map_reals(feeds: Feeds, change: Callable[[Array], Array]) -> Feeds:
 
 
 def _pairs(expected: Iterable[Feeds], actual: Iterable[Feeds], name: str) -> Iterable[tuple[Array, Array | None]]:
-    """A tensor may have changed shape on the way, but not size. What the original leaves undefined is left out."""
+    """Each sample's tensor from both sides, in one shape, or with None if the sizes differ.
+
+    What the original leaves undefined is left out.
+    """
     for wanted, got in zip((found[name] for found in expected), (found[name] for found in actual), strict=True):
         if wanted.size != got.size:
             yield wanted, None
@@ -300,7 +309,10 @@ def _decibels(expected: Iterable[Feeds], actual: Iterable[Feeds], name: str) -> 
 
 
 def _noise_db(expected: Sequence[Feeds], actual: Sequence[Feeds], noisy: Sequence[Feeds], name: str) -> float:
-    """The measure groups channels by the zeros that both results share, so the noisy one gets the actual one's."""
+    """The SQNR of the perturbed original.
+
+    The measure groups channels by the zeros that both results share, so the noisy one gets the actual one's.
+    """
     alike = []
     for (wanted, got), moved in zip(_pairs(expected, actual, name), (found[name] for found in noisy), strict=True):
         if got is not None and moved.shape == wanted.shape:

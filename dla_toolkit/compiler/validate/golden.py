@@ -12,7 +12,7 @@ from dla_toolkit.compiler.numerics.simulate import simulated
 from dla_toolkit.compiler.numerics.working_range import after_selection, compared_tensors, decisive_tensors
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.validate.accuracy import noise_bounds, results_of
-from dla_toolkit.data.examples import Example, Examples, on_grid, saturated, thinned
+from dla_toolkit.data.examples import Example, Examples, on_grid, saturated, subsampled
 from dla_toolkit.data.synthetic import Pattern
 from dla_toolkit.measure import compare, is_newly_not_finite, profile
 from dla_toolkit.types import Array, Feeds
@@ -47,7 +47,7 @@ def golden_outputs(
     judged = {name: meter for name, meter in meters.items() if name not in selected}
     for example in items:
         whole = example.simulated
-        example.expected, example.simulated = _thinned(example.expected), _thinned(whole)
+        example.expected, example.simulated = _subsampled(example.expected), _subsampled(whole)
         example.profiles = {
             name: profile(whole[name]) for name in judged if example.simulated[name].size < whole[name].size
         }
@@ -59,7 +59,7 @@ def golden_outputs(
 
 
 def with_simulation_of(plan: Plan, stored: bytes) -> bytes:
-    """The stored examples with this plan's simulated results, thinned and profiled as the earlier ones were."""
+    """The stored examples with this plan's simulated results, subsampled and profiled as the earlier ones were."""
     examples = Examples.from_bytes(stored, plan.interface)
     results = results_of(simulated(plan), [example.inputs for example in examples.items], compared_tensors(plan))
     for example, whole in zip(examples.items, results, strict=True):
@@ -95,6 +95,6 @@ def _overflows(example: Example) -> bool:
     return any(is_newly_not_finite(*pair) or is_newly_not_finite(*pair[::-1]) for pair in pairs)
 
 
-def _thinned(results: Mapping[str, Array]) -> dict[str, Array]:
+def _subsampled(results: Mapping[str, Array]) -> dict[str, Array]:
     most = max(_STORED_VALUES // len(results), _LEAST_STORED_VALUES)
-    return {name: thinned(np.asarray(array), most) for name, array in results.items()}
+    return {name: subsampled(np.asarray(array), most) for name, array in results.items()}

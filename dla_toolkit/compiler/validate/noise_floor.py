@@ -17,7 +17,7 @@ _AXES_AS_INPUT = 18
 
 
 class Perturbation:
-    """Makes the model multiply its weights, its sums and the tensors `also` by factors within `noise` of 1.
+    """Changes a model to multiply its weights, its sums and the tensors `also` by factors within `noise` of 1.
 
     Only tensors in `shapes` change. Their factors are new inputs of the model, which `feeds` draws afresh.
     """

@@ -67,7 +67,7 @@ def open_original(
 
 
 class BySample:
-    """The untouched model, run at its exported `batches` as often as it takes to cover another batch."""
+    """Runs the untouched model at its exported `batches`, as often as it takes to cover another batch."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class BySample:
         self._runs = max(Fraction(options.shape[name][0], old) for name, old in batches.items())
 
     def __call__(self, feeds: Feeds, whole: Feeds) -> Feeds:
-        """`whole` has the results of the model with the new batch. Only their shapes are used, to find each's batch."""
+        """The joined results. `whole` has those of the model with the new batch, whose shapes show each batch axis."""
         results = []
         for run in range(math.ceil(self._runs)):
             rows = {name: np.arange(run * old, (run + 1) * old) for name, old in self._batches.items()}
@@ -100,7 +100,10 @@ class BySample:
 
 
 def _spell_out_same_padding(model: ir.Model, options: ModelOptions) -> None:
-    """Write out the SAME padding that ONNX Runtime computes against ONNX, or fails on."""
+    """Replaces `auto_pad` by `pads` where a stride passes the kernel.
+
+    There ONNX Runtime crops a Conv's input, against ONNX, and fails on a pool.
+    """
     windows = (node for node in model.graph if node.op_type in WINDOWED and node.op_type != "ConvTranspose")
     faulty = [node for node in windows if not node.domain and _may_be_padded_wrongly(node)]
     shaped = nodes_at(model, options.shape) if faulty else {}
@@ -121,7 +124,10 @@ def _may_be_padded_wrongly(node: ir.Node) -> bool:
 
 
 def _hide_shapes_from_branches(model: ir.Model) -> None:
-    """ONNX Runtime would refuse a branch that does not suit the inputs' shapes, even if it is never taken."""
+    """Makes the input shapes of a model with an If dynamic.
+
+    ONNX Runtime would refuse a branch that does not suit the inputs' shapes, even if it is never taken.
+    """
     if any(node.op_type == "If" for node in model.graph):
         for value in model.graph.inputs:
             value.shape = ir.Shape([None] * len(value.shape or ()))

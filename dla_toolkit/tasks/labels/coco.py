@@ -62,7 +62,7 @@ class _RunLengths(msgspec.Struct):
 
 
 def read_coco(path: Path, pictures: Sequence[Path], task: TaskSpec) -> Labels:
-    """Pictures that the file does not list are left out. The rest go by id, which is how COCO breaks ties."""
+    """Labels from COCO's JSON, for the pictures that it lists. They go by id, which is how COCO breaks ties."""
     if task.kind == "obb":
         raise InputError(f"COCO's format has no oriented boxes, so {path} cannot score this model. Give YOLO's labels.")
     document = _read(path)
@@ -113,7 +113,7 @@ def _read(path: Path) -> _Document:
 
 
 def _listed(images: Sequence[_Image], pictures: Sequence[Path], path: Path) -> list[tuple[_Image, Path]]:
-    """Where names repeat, the folders in `file_name` decide."""
+    """Pairs the file's images with the pictures. Where names repeat, the folders in `file_name` decide."""
     by_name: dict[str, list[tuple[tuple[str, ...], _Image]]] = defaultdict(list)
     for image in images:
         name = PurePosixPath(image.file_name.replace("\\", "/"))

@@ -24,7 +24,7 @@ def is_yaml(source: Any) -> bool:
 
 @dataclass(frozen=True)
 class DataYaml:
-    """The keys that evaluation needs. Nothing in the file is run, and nothing is downloaded."""
+    """The keys of a data.yaml that evaluation needs. Nothing in the file is run, and nothing is downloaded."""
 
     file: Path
     root: str
@@ -49,7 +49,7 @@ class DataYaml:
         return cls(file, fields.path or "", [*filter(None, val)], {n: str(name) for n, name in names}, fields.kpt_shape)
 
     def pictures(self) -> list[Path]:
-        """Those of `val`, whose entries are folders, or text files that list pictures."""
+        """The pictures of `val`, whose entries are folders, or text files that list pictures."""
         if not self.val:
             raise InputError(f"The data set {self.file} has no 'val', so it names no pictures to evaluate on.")
         found: list[Path] = []
@@ -62,7 +62,10 @@ class DataYaml:
         return found
 
     def _locate(self, entry: str) -> Path:
-        """`path` is often of the machine that trained, and Roboflow writes ../valid for a folder beside the file."""
+        """Finds an entry of `val`.
+
+        `path` is often of the machine that trained, and Roboflow writes ../valid for a folder beside the file.
+        """
         here, root, entry = self.file.parent, self.root.replace("\\", "/"), entry.replace("\\", "/")
         for path in (here / root / entry, Path(root or here, entry), here / entry, here / entry.removeprefix("../")):
             if files.exists(path):

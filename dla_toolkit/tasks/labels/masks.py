@@ -43,7 +43,7 @@ def _crossings(polygon: Array, size: tuple[int, int]) -> Array:
 
 
 def run_length_mask(counts: Sequence[int] | str, size: tuple[int, int]) -> MaskPatch:
-    """Runs go down the columns, and start outside the mask. Raises ValueError unless they fill the picture."""
+    """The mask of runs that go down the columns and start outside it. Raises ValueError unless they fill `size`."""
     runs = _unpacked(counts) if isinstance(counts, str) else counts
     if sum(runs) != size[0] * size[1] or min(runs) < 0:
         raise ValueError(f"its run lengths do not add up to a picture of {size[0]}x{size[1]}")
@@ -55,7 +55,10 @@ def run_length_mask(counts: Sequence[int] | str, size: tuple[int, int]) -> MaskP
 
 
 def _unpacked(text: str) -> list[int]:
-    """A character holds five bits and says if more follow. From the fourth, a run is relative to the last but one."""
+    """The runs of COCO's compressed form.
+
+    A character holds five bits and says if more follow. From the fourth, a run is relative to the last but one.
+    """
     runs: list[int] = []
     value = shift = 0
     for character in text:

@@ -108,6 +108,6 @@ def _plain(name: str) -> str:
 
 
 def read_names(path: Path) -> dict[int, str]:
-    """A class on each line."""
+    """Class names by number, from a file with one on each line."""
     lines = files.read_text(path, "list of classes").splitlines()
     return dict(enumerate(filter(None, map(str.strip, lines))))

@@ -60,13 +60,13 @@ def read_yolo(source: Path | DataYaml, pictures: Sequence[Path], task: TaskSpec)
 
 
 def label_file(picture: Path) -> Path:
-    """Where YOLO's layout has it: under labels in the place of the last folder named images, or else beside it."""
+    """A picture's label file: under labels in the place of the last folder named images, or else beside it."""
     head, found, tail = absolute(picture).with_suffix(".txt").as_posix().rpartition("/images/")
     return Path(f"{head}/labels/{tail}" if found else tail)
 
 
 def _data_yaml_near(folder: Path) -> DataYaml | None:
-    """Labels lie in labels/val or in valid/labels, two folders below it."""
+    """The data.yaml of a folder of labels. Those lie in labels/val or valid/labels, two folders below it."""
     places = [absolute(folder), *absolute(folder).parents][:3]
     found = (place / name for place in places for name in ("data.yaml", "dataset.yaml"))
     if path := next((path for path in found if path.is_file()), None):
@@ -146,7 +146,7 @@ def _fractions(values: Array) -> Array:
 
 
 def _check_shapes(lines: Sequence[_Line], task: TaskSpec, origin: Path) -> bool:
-    """Whether the labels have the task's shapes, and not boxes alone."""
+    """Whether the labels have the task's shapes, and not boxes alone. A mixture is refused."""
     if not lines:
         raise InputError(f"The labels {origin} show no object of the model's classes in these pictures.")
     bare = [line for line in lines if line.points is None]

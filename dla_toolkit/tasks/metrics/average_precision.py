@@ -62,7 +62,7 @@ class CocoCurves:
             self._curves.append((label_picture[label_class == number], picture[rows], levels))
 
     def by_class(self, weights: Array, levels: slice = slice(None)) -> tuple[Array, Array]:
-        """AP over these thresholds, and whether any label was drawn: each with a row for a class."""
+        """AP over these thresholds, and whether any label was drawn, each with a row for a class."""
         counts = np.ascontiguousarray(weights.T, np.int32)
         precisions, present = (np.zeros((len(self.classes), len(weights))) for _ in range(2))
         for index, (labels, pictures, outcomes) in enumerate(self._curves):
@@ -79,7 +79,7 @@ class CocoCurves:
 
 
 def _area(drawn: Array, rank: Array, total: Array, hits: Array, ignored: Array) -> Array:
-    """The mean over 101 recalls of the best precision at that recall or beyond. Only a hit can raise either."""
+    """AP: the mean over 101 recalls of the best precision at that recall or beyond. Only a hit can raise either."""
     found, seen = drawn[hits].cumsum(axis=0), rank[hits]
     if ignored.size:
         seen = seen - np.pad(drawn[ignored].cumsum(axis=0), ((1, 0), (0, 0)))[np.searchsorted(ignored, hits)]

@@ -29,11 +29,10 @@ class _Choice(NamedTuple):
 
 
 class ClassificationTally(TaskTally[Classification]):
-    """The tally of a classifier.
+    """The tally of a classifier, whose labels are class numbers.
 
-    A label is a class's number. Agreement rests on the float model's probability of the class that each chooses.
-
-    So a swap of two classes that it thought as likely costs nothing, as with labels it costs nothing on average.
+    Agreement rests on the float model's probability of the class that each model chooses. So a swap of two classes that
+    it thought as likely costs nothing, as with labels it costs nothing on average.
     """
 
     def __init__(self, task: TaskSpec) -> None:
@@ -123,7 +122,7 @@ class SemanticTally(TaskTally[PixelClasses]):
         return np.array([shared, own + other - shared, other])
 
     def _table(self, pictures: list[list[Array]]) -> Array:
-        """By model, quantity, picture and class. A model that gives class numbers may show a new one at any time."""
+        """The counts by model, quantity, picture and class. A model of class numbers may show a new one at any time."""
         table = np.zeros((len(pictures), 2, 3, max(each.shape[1] for pair in pictures for each in pair)))
         for row, pair in zip(table, pictures, strict=True):
             for cell, counts in zip(row, pair, strict=True):
@@ -159,10 +158,10 @@ class SemanticTally(TaskTally[PixelClasses]):
 
 def _on_grid(result: Segmentation, in_frame: Array | None) -> PixelClasses:
     step = math.ceil(math.sqrt(math.prod(result.scores.shape[-2:]) / _MOST_PIXELS))
-    thinned = Segmentation(result.scores[..., ::step, ::step], result.view, are_logits=result.are_logits)
-    if thinned.probabilities is None:
-        return PixelClasses(thinned.scores.astype(np.int16).ravel(), None, in_frame)
-    probabilities = np.array(thinned.probabilities).reshape(len(thinned.scores), -1)
+    subsampled = Segmentation(result.scores[..., ::step, ::step], result.view, are_logits=result.are_logits)
+    if subsampled.probabilities is None:
+        return PixelClasses(subsampled.scores.astype(np.int16).ravel(), None, in_frame)
+    probabilities = np.array(subsampled.probabilities).reshape(len(subsampled.scores), -1)
     return PixelClasses(probabilities.argmax(axis=0).astype(np.int16), probabilities, in_frame)
 
 
@@ -173,7 +172,7 @@ def _expected_counts(chosen: Array, belief: Array) -> Array:
 
 
 def _mean_iou(counts: Array) -> Statistic:
-    """Over the classes that the labels show, so that both models are judged on the same ones."""
+    """mIoU over the classes that the labels show, so that both models are judged on the same ones."""
     shared, union, labelled = counts
 
     def statistic(weights: Array) -> Array:

@@ -1,7 +1,7 @@
 """Metrics of detectors, with or without masks, keypoints or angles: mAP, agreement, and what changes in use."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ from dla_toolkit.loadable.preprocess import Preprocess
 from dla_toolkit.loadable.task import SelectionRule, TaskSpec
 from dla_toolkit.tasks import boxes
 from dla_toolkit.tasks.decoding import decode, select
-from dla_toolkit.tasks.metrics import bootstrap
 from dla_toolkit.tasks.metrics.average_precision import CocoCurves, Matches, expected_area, match
-from dla_toolkit.tasks.metrics.bootstrap import RESAMPLES, ConfidenceInterval, Statistic, ratio
-from dla_toolkit.tasks.metrics.overlap import Objects, OverlapKind, overlaps
+from dla_toolkit.tasks.metrics.bootstrap import RESAMPLES, Statistic
+from dla_toolkit.tasks.metrics.changes import Changes, ChangeTally
+from dla_toolkit.tasks.metrics.overlap import SAME_OBJECT, Objects, OverlapKind, assign, overlaps
 from dla_toolkit.tasks.metrics.tally import FEWEST_SAMPLES, ClassScore, PairedMetric, TaskTally, as_agreement
 from dla_toolkit.tasks.results import Detections
 from dla_toolkit.types import Array, Feeds
@@ -40,58 +40,7 @@ _BELIEVED_SHARE = 0.6
 # These two are fitted to the mAP that YOLOv5n and YOLOX-nano lose to INT8, noisy weights and moved boxes.
 _COST_OF_ERROR = 2
 _USUAL_MAP = 30
-_SAME_OBJECT = 0.5
 _VISIBLE = 0.5
-
-
-@dataclass(frozen=True)
-class ClassChange:
-    """What became of one class's detections at the working threshold. `found` are the float model's."""
-
-    class_id: int
-    name: str
-    found: int
-    lost: int
-    gained: int
-    confidence_shift: float
-
-    @property
-    def harm(self) -> float:
-        """The loss against what chance might do, so that neither the commonest class nor a lone detection leads.
-
-        A gain makes up for only half a loss, since it may be the same object in the wrong place.
-        """
-        return float((self.lost - self.gained / 2) / np.sqrt(self.found + 1))
-
-
-@dataclass(frozen=True)
-class Changes:
-    """What became of the `found` detections that the float model has above `confidence`.
-
-    The intervals of `lost` and `gained` are in percent of those. `classes` starts with those that lose most.
-    """
-
-    confidence: float
-    found: int
-    lost: int
-    gained: int
-    confidence_shift: float
-    lost_interval: ConfidenceInterval
-    gained_interval: ConfidenceInterval
-    confidence_shift_interval: ConfidenceInterval
-    classes: list[ClassChange]
-
-
-class _Outcomes(NamedTuple):
-    """Of the detections of both models at the working threshold, with a row for each."""
-
-    picture: Array
-    class_id: Array
-    found: Array
-    lost: Array
-    gained: Array
-    paired: Array
-    shift: Array
 
 
 class DetectorResult(NamedTuple):
@@ -106,7 +55,7 @@ class DetectorResult(NamedTuple):
 
 
 class DetectionTally(TaskTally[DetectorResult]):
-    """Labels are `Objects`, and are scored as COCO does, by boxes and by whatever else both sides have.
+    """The tally of a detector, whose labels are `Objects`. They are scored as COCO does, by all that both sides have.
 
     Agreement rests on expected AP. Each candidate of the float model is taken to be a hit with the chance that its
     confidence states, so that, as with labels, a doubtful one matters little and only the ranking counts. After NMS,
@@ -117,10 +66,9 @@ class DetectionTally(TaskTally[DetectorResult]):
         super().__init__()
         self._iou, self._decoder = rule.iou or 0.0, decoder
         self._task, self._confidence, self._geometry = task, rule.confidence, GEOMETRY[task.kind]
-        self._outline: OverlapKind = "corners" if task.kind == "obb" else "box"
         self._least = min(_LEAST_COMPARED, rule.confidence)
         self._chances: tuple[list[tuple[Array, Array]], ...] = [], []
-        self._outcomes: list[_Outcomes] = []
+        self._changes = ChangeTally(rule.confidence, "corners" if task.kind == "obb" else "box")
         self._matches: dict[OverlapKind, list[tuple[Matches, Matches, Array]]] = {}
 
     def in_use(self, outputs: Feeds) -> Detections:
@@ -164,13 +112,10 @@ class DetectionTally(TaskTally[DetectorResult]):
             own: list[OverlapKind] = [self._geometry] if has_shapes.get(self._geometry) is not None else []
             for geometry in own if own == ["corners"] else [*own, "box"]:
                 self._matches.setdefault(geometry, []).append(_against_labels(first, second, label, geometry))
-        self._outcomes.append(outcomes := self._follow(self._compared(of_float.found), self._compared(of_other.found)))
-        self._believe(self._compared(of_float.candidates), self._compared(of_other.candidates))
-        # Against the root of their number, or the most crowded pictures would always seem to change most.
-        change = np.abs(outcomes.shift) + self._confidence * (outcomes.lost + outcomes.gained)
-        return float(change.sum() / np.sqrt(len(change) + 1))
+        self._add_chances(self._compared(of_float.candidates), self._compared(of_other.candidates))
+        return self._changes.add(self._compared(of_float.found), self._compared(of_other.found))
 
-    def _believe(self, first: Objects, second: Objects) -> None:
+    def _add_chances(self, first: Objects, second: Objects) -> None:
         overlap = overlaps(second, first, self._geometry)
         if first.masks is not None and second.masks is not None:  # An empty mask overlaps nothing, not even its twin.
             empty = np.outer([not m.pixels.any() for m in second.masks], [not m.pixels.any() for m in first.masks])
@@ -178,72 +123,29 @@ class DetectionTally(TaskTally[DetectorResult]):
         belief = np.where(first.confidence >= min(_LEAST_BELIEVED, self._confidence), first.confidence, 0.0)
         belief[int(_BELIEVED_SHARE * _MOST_CANDIDATES[self._geometry]) :] = 0
         self._chances[0].append((first.confidence, belief))
-        self._chances[1].append((second.confidence, _assigned(belief * _quality(overlap, self._geometry))[1]))
+        self._chances[1].append((second.confidence, assign(belief * _quality(overlap, self._geometry))[1]))
 
     def _compared(self, found: Objects) -> Objects:
-        """A box with no area would not overlap even its twin."""
+        """The detections that are compared. A box with no area is left out: it would not overlap even its twin."""
         has_area = (found.xyxy[:, 2:] > found.xyxy[:, :2]).all(axis=1)
         return found.take(np.flatnonzero(has_area & (found.confidence >= self._least)))
 
     def lost_and_gained(self, of_float: Detections, of_other: Detections) -> tuple[Array, Array]:
         """The boxes that only the float model has at the working threshold, and those that only the other has."""
         first, second = (self._compared(_as_objects(replace(each, masks=None))) for each in (of_float, of_other))
-        before, _, lost, gained = self._pair(first, second)
-        return first.xyxy[before[lost]], second.xyxy[gained]
-
-    def _pair(self, first: Objects, second: Objects) -> tuple[Array, Array, Array, Array]:
-        """The float model's rows in use, the other's row for each or -1, which are lost, and the rows gained."""
-        overlap = overlaps(second, first, self._outline)
-        before, after = (np.flatnonzero(each.confidence > self._confidence) for each in (first, second))
-        same = np.where(overlap >= _SAME_OBJECT, overlap, 0)[:, before].T
-        partner = _assigned(same[:, after])[0]
-        lost, gained = partner < 0, np.setdiff1d(after, after[partner[partner >= 0]])
-        partner[~lost] = after[partner[~lost]]
-        same[:, after] = 0  # One that is lost has often just sunk below the threshold, which is a shift too.
-        partner[lost] = _assigned(same[lost])[0]
-        return before, partner, lost, gained
-
-    def _follow(self, first: Objects, second: Objects) -> _Outcomes:
-        before, partner, lost, gained = self._pair(first, second)
-        shift = np.where(partner >= 0, np.append(second.confidence, 0)[partner] - first.confidence[before], 0)
-        found, lost, paired, shift = (
-            np.append(column, np.zeros(len(gained))) for column in (np.ones(len(before)), lost, partner >= 0, shift)
-        )
-        class_id = np.append(first.class_id[before], second.class_id[gained])
-        return _Outcomes(np.full(len(class_id), len(self._outcomes)), class_id, found, lost, 1 - found, paired, shift)
+        return self._changes.lost_and_gained(first, second)
 
     def changes(self, resamples: int = RESAMPLES) -> Changes:
         """The detections lost and gained at the working threshold, and the shift in confidence."""
-        outcomes = _Outcomes(*map(np.concatenate, zip(*self._outcomes, strict=True)))
-
-        def span(part: Array, whole: Array) -> ConfidenceInterval:
-            parts, wholes = (np.bincount(outcomes.picture, column, self.samples) for column in (part, whole))
-            return bootstrap.interval(lambda weights: ratio(weights @ parts, weights @ wholes), self.samples, resamples)
-
-        def totals(rows: Array | slice) -> tuple[int, int, int, float]:
-            found, lost, gained, paired, shift = (column[rows].sum() for column in outcomes[2:])
-            return int(found), int(lost), int(gained), float(shift / max(paired, 1))
-
-        names = self._task.class_names
-        classes = [
-            ClassChange(number, names.get(number, str(number)), *totals(outcomes.class_id == number))
-            for number in np.unique(outcomes.class_id).tolist()
-        ]
-        classes.sort(key=lambda each: -each.harm)
-        spans = span(100 * outcomes.lost, outcomes.found), span(100 * outcomes.gained, outcomes.found)
-        return Changes(self._confidence, *totals(slice(None)), *spans, span(outcomes.shift, outcomes.paired), classes)
-
-    @property
-    def _found(self) -> int:
-        return int(sum(outcomes.found.sum() for outcomes in self._outcomes))
+        return self._changes.totals(self._task.class_names, resamples)
 
     @property
     def has_too_few(self) -> bool:
-        return super().has_too_few or self._found < FEWEST_SAMPLES
+        return super().has_too_few or self._changes.found < FEWEST_SAMPLES
 
     @property
     def is_silent(self) -> bool:
-        return not self._found
+        return not self._changes.found
 
     def class_scores(self) -> list[ClassScore]:
         if not self._matches:
@@ -281,19 +183,9 @@ def _quality(overlap: Array, geometry: OverlapKind) -> Array:
 
     An error adds to the float model's own as independent ones do, so its cost goes by its square. OKS has that already.
     """
-    quality, is_same = np.zeros_like(overlap), overlap >= _SAME_OBJECT
+    quality, is_same = np.zeros_like(overlap), overlap >= SAME_OBJECT
     quality[is_same] = 1 - _COST_OF_ERROR * (1 - overlap[is_same]) ** (1 if geometry == "keypoints" else 2)
     return quality
-
-
-def _assigned(worth: Array) -> tuple[Array, Array]:
-    """Each row in turn takes the free column that is worth most to it. Gives those columns, or -1, and their worth."""
-    columns, gained, is_free = np.full(len(worth), -1), np.zeros(len(worth)), np.ones(worth.shape[1])
-    for row in np.flatnonzero(worth.any(axis=1)):
-        column = (offers := worth[row] * is_free).argmax()
-        if offers[column] > 0:
-            columns[row], gained[row], is_free[column] = column, offers[column], 0
-    return columns, gained
 
 
 def _against_labels(

@@ -15,6 +15,8 @@ OverlapKind = Literal["box", "mask", "keypoints", "corners"]
 _COCO_SIGMAS = np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89]) / 1000
 BODY_SHARE_OF_BOX = 0.53
 """Stands in for the area of a mask where keypoints come with only a box."""
+SAME_OBJECT = 0.5
+"""The least overlap at which two models' detections are of one object."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,10 @@ class Objects:
 
 
 def overlaps(found: Objects, wanted: Objects, geometry: OverlapKind) -> Array:
-    """A row for each of `found`, and 0 between classes. Against a crowd, it is the share of the object inside it."""
+    """The overlap of each of `found` with each of `wanted`, and 0 between classes.
+
+    Against a crowd, it is the share of the object inside it.
+    """
     result = np.zeros((len(found), len(wanted)))
     may_meet = found.class_id[:, None] == wanted.class_id
     if geometry == "box":  # Most pairs lie apart, which is far quicker to see for all than to work out for some.
@@ -64,6 +69,16 @@ def overlaps(found: Objects, wanted: Objects, geometry: OverlapKind) -> Array:
     )
     result[rows, columns] = ratio(shared, np.where(wanted.crowds[columns], own, own + other - shared))
     return result
+
+
+def assign(worth: Array) -> tuple[Array, Array]:
+    """Greedy assignment: each row in turn takes its best free column. Gives those columns, or -1, and their worth."""
+    columns, gained, is_free = np.full(len(worth), -1), np.zeros(len(worth)), np.ones(worth.shape[1])
+    for row in np.flatnonzero(worth.any(axis=1)):
+        column = (offers := worth[row] * is_free).argmax()
+        if offers[column] > 0:
+            columns[row], gained[row], is_free[column] = column, offers[column], 0
+    return columns, gained
 
 
 def _shared_area(first: Array, second: Array) -> Array:
@@ -124,8 +139,9 @@ def _signed_area(polygons: Array) -> Array:
 
 
 def _clipped(polygons: Array, convex: Array) -> Array:
-    """Sutherland and Hodgman's clipping. So that all pairs keep one shape, a corner that is cut off is moved onto the
-    cutting line, where it adds no area.
+    """Each polygon cut to a convex one, by Sutherland and Hodgman's clipping.
+
+    So that all pairs keep one shape, a corner that is cut off is moved onto the cutting line, where it adds no area.
     """
     turn = np.sign(_signed_area(convex))[:, None]
     for side in range(convex.shape[1]):

@@ -103,7 +103,7 @@ class TaskTally(ABC, Generic[R]):
 
     @abstractmethod
     def _agreement(self) -> Statistic:
-        """From 0 to 100, where the other model gives what the float one does."""
+        """The agreement, from 0 to 100, where the other model gives what the float one does."""
 
     def _by_labels(self) -> list[PairedMetric]:
         return []

@@ -18,7 +18,10 @@ _QUERIES_AT_ONCE = 512
 
 
 class EmbeddingTally(TaskTally[Array]):
-    """Agreement is 100 times the mean cosine. With labels, rank-1 asks if a sample's nearest is of its class."""
+    """The tally of an embedding model.
+
+    Agreement is 100 times the mean cosine. With labels, rank-1 asks if a sample's nearest is of its class.
+    """
 
     def __init__(self, task: TaskSpec) -> None:
         super().__init__()
@@ -69,7 +72,7 @@ def _nearest(vectors: Array) -> Array:
 
 
 class _Errors(NamedTuple):
-    """Of one output on one sample: the mean error and the float range, and the mean square error and its variance."""
+    """One output's errors on one sample: the mean and the float range, and the mean square and the float variance."""
 
     mean: float
     reach: float
@@ -81,10 +84,11 @@ _ALL_WRONG = _Errors(1, 1, 1, 1)
 
 
 class DenseTally(TaskTally[Feeds]):
-    """Agreement is 100 less the mean error in percent of the float output's range, for the worst of the outputs.
+    """The tally of plain tensors.
 
-    Of whole numbers, which are labels or indices, it is the percentage that are equal. An output that is mostly flat,
-    such as a detector's scores, could be wiped out at little cost in that. The variance kept (R squared) shows it.
+    Agreement is 100 less the mean error in percent of the float output's range, for the worst of the outputs. Of whole
+    numbers, which are labels or indices, it is the percentage that are equal. An output that is mostly flat, such as a
+    detector's scores, could be wiped out at little cost in that. The variance kept (R squared) shows it.
     """
 
     def __init__(self, outputs: Sequence[str] = ()) -> None:
@@ -93,7 +97,7 @@ class DenseTally(TaskTally[Feeds]):
         self._errors: list[list[_Errors]] = []
 
     def read(self, outputs: Feeds, placements: Sequence[Placement] | None = None) -> list[Feeds]:
-        """Nothing says which axis is the batch's, so a batch is one sample."""
+        """The outputs as one sample, since nothing says which axis is the batch's."""
         self._outputs = self._outputs or list(outputs)
         return [{name: outputs[name] for name in self._outputs}]
 
@@ -103,7 +107,7 @@ class DenseTally(TaskTally[Feeds]):
         return max(each.mean / (each.reach or 1) for each in self._errors[-1])
 
     def _kept(self, error: str, scale: str) -> Statistic:
-        """With a column for each output."""
+        """The percentage of `scale` that `error` leaves, with a column for each output."""
         errors, scales = (
             np.array([[getattr(e, name) for e in row] for row in self._errors]) for name in (error, scale)
         )
