@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from dla_toolkit import DoesNotFitError, check
 from dla_toolkit.compiler.backends.base import Toolchain, compile_plan
 from dla_toolkit.compiler.ir.query import dims
 from dla_toolkit.compiler.options import ModelOptions
+from dla_toolkit.compiler.partition import partitioner
 from tests.compiler.exports import (
     assert_same,
     checked,
@@ -230,3 +232,17 @@ def test_a_part_takes_no_name_that_another_part_has(name, renamed):
         names[:] = [name if old == renamed else old for old in names]
     model.graph.output[0].name = model.graph.node[-1].output[0]
     assert parts_of(fit_and_compare(model, allow_host=True)) == "HDH"
+
+
+def test_repeated_blocks_that_fail_alone_take_few_rounds(monkeypatch):
+    """Each block fails only once it is cut out, and then the next takes its place as the heaviest."""
+    net = Tiny()
+    x = net.conv(net.input(1, 3, 4, 4), 8)
+    for _ in range(12):
+        tokens = net.Transpose(net.Reshape(x, [1, 8, 16]), perm=[0, 2, 1])
+        keys, values = (net.MatMul(tokens, net.weights(8, 8)) for _ in range(2))
+        mixed = net.MatMul(net.Softmax(net.MatMul(tokens, net.Transpose(keys, perm=[0, 2, 1])), axis=-1), values)
+        x = net.conv(net.Reshape(net.Transpose(net.Add(tokens, mixed), perm=[0, 2, 1]), [1, 8, 4, 4]), 8)
+    monkeypatch.setattr(partitioner, "assign", assign := mock.Mock(wraps=partitioner.assign))
+    check(net.model(x), allow_host=True)
+    assert partitioner._ROUNDS_BETWEEN_SURVEYS < assign.call_count <= 6

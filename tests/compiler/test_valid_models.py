@@ -6,6 +6,7 @@ import pytest
 import dla_toolkit
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from tests.compiler.exports import assert_same, export, feeds_for, fit, fit_and_compare, parts_of, run_original
+from tests.tiny import Tiny
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,30 @@ def test_a_layer_at_the_edge_of_its_attributes(shape, layer):
         nearly_one=np.array([1, 1, 1.04, 1], np.float32),
     )
     assert parts_of(fit_and_compare(model)) == "D"
+
+
+@pytest.mark.parametrize(("mode", "last"), [("nearest", "Conv(r, w)"), ("linear", "Conv(r, w)"), ("linear", "Atan(r)")])
+def test_a_scale_that_float32_holds_a_little_low_gives_the_whole_size(mode, last):
+    text = f'(float[1,4,10,20] x) => (y) {{ c = Conv(x, w)  r = Resize<mode="{mode}">(c, , scales)  y = {last} }}'
+    model = export(text, w=(4, 4, 1, 1), scales=np.array([1, 1, 0.7, 0.9], np.float32))
+    assert fit_and_compare(model, allow_host=True).interface.outputs[0].shape == (1, 4, 7, 18)
+    dla_toolkit.build_loadable(model, allow_host=True, target="virtual")
+
+
+@pytest.mark.parametrize("join", ["gate", "root"])
+def test_a_chain_longer_than_pythons_stack(join):
+    net = Tiny()
+    x = net.conv(net.input(1, 3, 4, 4), 4)
+    y = net.Sigmoid(x) if join == "gate" else net.conv(net.Mul(x, x), 4)
+    for _ in range(500):
+        y = net.Transpose(y, perm=[0, 1, 3, 2])
+    assert dla_toolkit.check(net.model(net.Mul(x, y) if join == "gate" else net.Sqrt(y)), allow_host=True)
+
+
+def test_a_rearrangement_too_large_for_dla_is_refused_without_tracing_it():
+    net = Tiny()
+    model = net.model(net.conv(net.SpaceToDepth(net.input(1, 3, 300_000, 300_000), blocksize=2), 8))
+    assert not dla_toolkit.check(model)
 
 
 def test_a_dilated_pool_has_the_same_padding_of_the_standard():

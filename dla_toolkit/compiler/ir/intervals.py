@@ -30,6 +30,7 @@ class Interval(NamedTuple):
 
 UNBOUNDED = Interval()
 _ZERO = Interval(0.0, 0.0)
+_DEEPEST = 64
 
 Known = Callable[[ir.Value], Interval]
 
@@ -47,13 +48,13 @@ def intervals(nodes: Iterable[ir.Node], seeds: Mapping[ir.Value, Interval]) -> d
     return found
 
 
-def interval_of(value: ir.Value, through: Collection[str] = ()) -> Interval:
+def interval_of(value: ir.Value, through: Collection[str] = (), depth: int = _DEEPEST) -> Interval:
     """What the value's producer guarantees. Only the operators in `through` are asked what their inputs can be."""
     node = value.producer()
     if node is None or (value.index() and node.op_type != "Split"):
         return UNBOUNDED
-    if node.op_type in through:
-        return result_interval(node, lambda source: interval_of(source, through))
+    if node.op_type in through and depth:
+        return result_interval(node, lambda source: interval_of(source, through, depth - 1))
     return result_interval(node)
 
 

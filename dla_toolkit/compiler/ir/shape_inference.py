@@ -2,11 +2,21 @@
 
 import copy
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.ops import ARITHMETIC, QDQ, TRAINED, WINDOW_POOLS
-from dla_toolkit.compiler.ir.query import attributes, name_of, reads, static_shape
+from dla_toolkit.compiler.ir.query import (
+    attribute,
+    attributes,
+    constant,
+    name_of,
+    operand,
+    optional_input,
+    reads,
+    static_shape,
+)
 
 _SHAPE_DATA_ITEMS = 64
 _VALUES_DO_NOT_SHAPE = frozenset((*TRAINED, *ARITHMETIC, *QDQ, "Clip", "PRelu"))
@@ -67,9 +77,21 @@ def _ask_onnx(node: ir.Node, opset: int) -> list[_Inferred | None]:
     data = {name_of(value): ir.serde.serialize_tensor(tensor) for value, tensor in _shape_data(node).items()}
     schema, opsets = onnx.defs.get_schema(node.op_type, opset), [onnx.helper.make_opsetid("", opset)]
     inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data, None, opsets)
+    if sides := _resized_by_scales(node):
+        return [(operand(node).type, ir.Shape(sides, frozen=True))]
     return [
         (ir.serde.deserialize_type_proto_for_type(found), ir.serde.deserialize_type_proto_for_shape(found))
         if (found := inferred.get(name_of(value)))
         else None
         for value in node.outputs
     ]
+
+
+def _resized_by_scales(node: ir.Node) -> list[int] | None:
+    """The shape that runtimes give a Resize by scales. They multiply in float32, so 640 * 0.7 is 448, and not 447."""
+    if node.op_type != "Resize" or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    shape, scales = static_shape(node.inputs[0]), constant(optional_input(node, 2))
+    if shape is None or scales is None or len(scales) != len(shape) or "axes" in node.attributes:
+        return None
+    return [side if scale == 1 else int(np.float32(side) * scale) for side, scale in zip(shape, scales, strict=True)]

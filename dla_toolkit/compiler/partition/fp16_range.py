@@ -201,11 +201,15 @@ def _keeps_degree(node: ir.Node) -> bool:
 
 def _reaches_root(value: ir.Value) -> bool:
     """Whether the value, at most guarded or scaled, goes into a root or a division."""
-    return any(
-        _pole_operand(reader) is value
-        or (len(activations(reader)) == 1 and _keeps_degree(reader) and _reaches_root(reader.outputs[0]))
-        for reader in value.consumers()
-    )
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        for reader in value.consumers():
+            if _pole_operand(reader) is value:
+                return True
+            if len(activations(reader)) == 1 and _keeps_degree(reader):
+                waiting.append(reader.outputs[0])
+    return False
 
 
 def _is_scaling(node: ir.Node) -> bool:

@@ -30,7 +30,7 @@ from dla_toolkit.compiler.rewrites.builders import (
     windows_of,
 )
 from dla_toolkit.compiler.rewrites.dla.moves.shuffles import can_stay
-from dla_toolkit.compiler.rewrites.dla.moves.tracing import mover, positions
+from dla_toolkit.compiler.rewrites.dla.moves.tracing import mover, positions, takes_channels
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, plain_producer, require, rewrite
 from dla_toolkit.compiler.rules import limits
 from dla_toolkit.types import Array, Shape
@@ -89,7 +89,7 @@ def _move_to(value: ir.Value) -> _Move | None:
         blocks, channels = (_in_blocks(in_source, deep), actual) if deepens else (_in_blocks(actual, deep), in_source)
         places = np.empty(deep[1], np.int64)
         places[np.argsort(channels[0, :, 0, 0])] = np.argsort(blocks[0, :, 0, 0])
-        if np.array_equal(blocks[:, places], channels):
+        if takes_channels(channels, blocks, places):
             return _Move(source, (wide[2] // deep[2], wide[3] // deep[3]), places, deepens)
     return None
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from dla_toolkit.compiler.ir.query import dims, size
 from dla_toolkit.compiler.rewrites.builders import is_image
 from dla_toolkit.compiler.rewrites.dla.moves.channels import gather
-from dla_toolkit.compiler.rewrites.dla.moves.tracing import MOVERS, moved_inputs, mover, positions
+from dla_toolkit.compiler.rewrites.dla.moves.tracing import MOVERS, moved_inputs, mover, positions, takes_channels
 from dla_toolkit.compiler.rewrites.driver import Replacement, Rewriter, rewrite
 from dla_toolkit.types import Array, Shape
 
@@ -99,12 +99,10 @@ def _channels(result: _Image, sources: list[_Image]) -> Array | None:
     actual = traced.transpose(result.order)
     starts = itertools.accumulate((size(source.value) for source in sources), initial=0)
     shapes = [dims(source.value) for source in sources]
-    joined = np.concatenate(
-        [
-            np.arange(start, start + math.prod(shape), dtype=np.int32).reshape(shape).transpose(source.order)
-            for source, shape, start in zip(sources, shapes, starts, strict=False)
-        ],
-        axis=1,
-    )
+    images = [
+        np.arange(start, start + math.prod(shape), dtype=np.int32).reshape(shape).transpose(source.order)
+        for source, shape, start in zip(sources, shapes, starts, strict=False)
+    ]
+    joined = images[0] if len(images) == 1 else np.concatenate(images, axis=1)
     channels = np.minimum(np.searchsorted(joined[0, :, 0, 0], actual[0, :, 0, 0]), joined.shape[1] - 1)
-    return channels if np.array_equal(joined[:, channels], actual) else None
+    return channels if takes_channels(actual, joined, channels) else None

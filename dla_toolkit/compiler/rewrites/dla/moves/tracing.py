@@ -14,12 +14,17 @@ from dla_toolkit.types import Array
 
 MOVERS = (*PERMUTATIONS, *SLICE_OR_CONCAT, "Gather", "Expand", "Tile")
 """Each number of their result is one of their inputs'."""
+_MOST_TRACED = 1 << 28
+"""Tracing takes 4 bytes for each number, a few times over. A larger tensor is near DLA's own limit of 1 GiB."""
+_COMPARED_AT_ONCE = 1 << 20
 
 
 def mover(value: ir.Value, *op_types: str) -> ir.Node | None:
     """The value's producer, if it is one of these operators (default: `MOVERS`) and can be traced."""
     node = plain_producer(value, *(op_types or MOVERS))
-    return node if node and (node.op_type == "Concat" or has_fixed_parameters(node)) else None
+    if node is None or not (node.op_type == "Concat" or has_fixed_parameters(node)):
+        return None
+    return node if max(size(value), sum(map(size, moved_inputs(node)))) <= _MOST_TRACED else None
 
 
 def moved_inputs(node: ir.Node) -> list[ir.Value]:
@@ -42,6 +47,13 @@ def positions(value: ir.Value, sources: Sequence[ir.Value]) -> Array | None:
             result = waiting.pop()
             known[result] = _moved(node, result, [known[part] for part in moved_inputs(node)])
     return known[value]
+
+
+def takes_channels(result: Array, source: Array, channels: Array) -> bool:
+    """Whether `result` equals `source[:, channels]`, which is never made whole."""
+    step = max(1, _COMPARED_AT_ONCE // result[:, 0].size)
+    chunks = (slice(start, start + step) for start in range(0, len(channels), step))
+    return all(np.array_equal(source[:, channels[chunk]], result[:, chunk]) for chunk in chunks)
 
 
 def _moved(node: ir.Node, result: ir.Value, parts: list[Array]) -> Array:
