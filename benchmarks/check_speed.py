@@ -1,13 +1,10 @@
 """How long `check` takes, and how much memory, in fresh processes."""
 
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 from benchmarks.places import zoo_file
-from benchmarks.timing import duration, table
+from benchmarks.timing import duration, least_costs, process_cost, table
 from dla_toolkit._util.text import bytes_text
 from tests.tiny import Tiny
 
@@ -17,50 +14,26 @@ _LARGE_MODEL = "alexnet"
 _FOLD = (
     "import sys, onnx, onnx_ir, onnxscript.optimizer; onnxscript.optimizer.fold_constants(onnx_ir.load(sys.argv[1]))"
 )
-# A child's peak memory starts from its parent's, so the parent must be small.
-_LAUNCH = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
-
-
-class Cost(NamedTuple):
-    seconds: float
-    peak_bytes: int
-
-
-def _cost(arguments: list[str]) -> Cost:
-    launcher = [sys.executable, "-S", "-c", _LAUNCH, sys.executable, *arguments]
-    seconds, peak_kib = subprocess.run(launcher, check=True, capture_output=True, text=True).stdout.split()
-    return Cost(float(seconds), int(peak_kib) << 10)
-
-
-def _least(commands: list[list[str]], rounds: int) -> list[Cost]:
-    """The commands take turns."""
-    turns = [[_cost(command) for command in commands] for _ in range(rounds)]
-    return [min(costs) for costs in zip(*turns, strict=True)]
 
 
 def _check(model: Path) -> list[str]:
     return ["-m", "dla_toolkit", "check", "--allow-host", str(model)]
 
 
-def _deep_model(blocks: int, folder: Path) -> Path:
+def deep_model(blocks: int, folder: Path) -> Path:
     """Residual blocks of ten nodes that need rewrites, and a last layer that needs the host."""
     net = Tiny()
     x = net.conv(net.input(1, 3, 16, 16), 16)
     for _ in range(blocks):
         y = net.HardSwish(net.batch_norm(net.conv(x, 16, 3, pads=[1] * 4)))
         gate = net.HardSigmoid(net.conv(net.GlobalAveragePool(y), 16))
-        x = net.Relu(net.Add(x, net.Mul(net.Mul(y, gate), 0.5)))
+        x = net.Relu(net.Add(x, net.Mul(net.Mul(y, gate), 0.01)))
     return net.save(folder / f"{blocks}.onnx", net.Atan(x))
 
 
 def _growth_rows() -> list[tuple[str, ...]]:
     with tempfile.TemporaryDirectory() as folder:
-        fixed, small, large = _least([_check(_deep_model(blocks, Path(folder))) for blocks in _BLOCKS], 2)
+        fixed, small, large = least_costs([_check(deep_model(blocks, Path(folder))) for blocks in _BLOCKS], 2)
     what = f"{10 * _BLOCKS[2]:,} nodes against {10 * _BLOCKS[1]:,}, each less the cost of 2 nodes"
     rows = []
     for index, (name, text) in enumerate((("Time", duration), ("Memory", bytes_text))):
@@ -70,10 +43,12 @@ def _growth_rows() -> list[tuple[str, ...]]:
 
 
 def _memory_rows(model: Path) -> list[tuple[str, ...]]:
-    weights, peaks = model.stat().st_size, {"check": _cost(_check(model)).peak_bytes}
+    weights, peaks = model.stat().st_size, {"check": process_cost(_check(model)).peak_bytes}
     with tempfile.TemporaryDirectory() as folder:
         for command in ("prepare", "build-loadable"):
-            peaks[command] = _cost(["-m", "dla_toolkit", command, str(model), "-o", f"{folder}/{command}"]).peak_bytes
+            peaks[command] = process_cost(
+                ["-m", "dla_toolkit", command, str(model), "-o", f"{folder}/{command}"]
+            ).peak_bytes
     what = "Peak memory of `{}` on AlexNet, against its weights"
     return [
         (what.format(command), bytes_text(peak), bytes_text(weights), f"{peak / weights:.1f}x", "under 4x")
@@ -83,7 +58,7 @@ def _memory_rows(model: Path) -> list[tuple[str, ...]]:
 
 def report() -> str:
     yolo, large = zoo_file("yolov8n"), zoo_file(_LARGE_MODEL)
-    ours, folding = (cost.seconds for cost in _least([_check(yolo), ["-c", _FOLD, str(yolo)]], _ROUNDS))
+    ours, folding = (cost.seconds for cost in least_costs([_check(yolo), ["-c", _FOLD, str(yolo)]], _ROUNDS))
     rows = [
         (
             "Time on YOLOv8n, against folding",

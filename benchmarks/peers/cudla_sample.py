@@ -4,13 +4,11 @@ cuda.bindings.cudla opens libcudla.so.1 by name, so the gpu benchmark starts thi
 """
 
 import json
-import time
-from pathlib import Path
 
 import numpy as np
 from cuda.bindings import cudla, driver
 
-from benchmarks.timing import side_by_side
+from benchmarks.timing import host_cpu_seconds, side_by_side
 from dla_toolkit import Context, build_loadable, cuda, virtual
 
 SHAPE = (1, 32, 32, 32)
@@ -48,12 +46,6 @@ class SamplePattern:
         if status := cudla.get_last_error(self.device):
             raise RuntimeError(status)
         return self.packed[-1].transpose(0, 3, 1, 2).reshape(SHAPE)
-
-
-def host_cpu_seconds() -> float:
-    """Of all the process's threads, the driver's included, except those that stand for the DLA's cores."""
-    cores = [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "virtual-dla\n"]
-    return time.process_time() - sum(int((task / "schedstat").read_text().split()[0]) for task in cores) / 1e9
 
 
 def cpu_seconds(job) -> float:

@@ -36,7 +36,7 @@ def copies(array: np.ndarray, stored: np.ndarray, *, packing: bool) -> tuple[Job
         whole, rest = divmod(c, lanes)
         pairs = [(array[:, : c - rest].reshape(n, whole, lanes, h, w), groups[:, :whole])] if whole else []
         pairs += [(array[:, c - rest :], groups[:, whole, :rest])] if rest else []
-    pairs = [(source, target) for source, target in (pair if packing else pair[::-1] for pair in pairs)]
+    pairs = [pair if packing else pair[::-1] for pair in pairs]
     in_numpy = steps(*(partial(np.copyto, target, source, casting="unsafe") for source, target in pairs))
     if not suits_torch(array):
         return in_numpy, None

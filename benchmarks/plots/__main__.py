@@ -6,7 +6,6 @@ python -m benchmarks.plots boxes LOADABLE        # What a detector trained on CO
 """
 
 import sys
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,11 +13,12 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 import dla_toolkit
 from benchmarks import estimates as timing
+from benchmarks.places import ROOT
 from benchmarks.plots.street import street
 from dla_toolkit.compiler.timing.report import RANGE_FACTOR
 from dla_toolkit.tasks.drawing import draw
 
-IMAGES = Path(__file__).resolve().parents[2] / "docs" / "images"
+IMAGES = ROOT / "docs" / "images"
 
 
 def estimates() -> None:

@@ -24,7 +24,7 @@ CASES = [
 
 
 def race(layout: Layout, kind: FrameKind, preset: str) -> Race:
-    """Also checks that every peer gives our answer, but for rounding."""
+    """Times one job, and checks that every peer gives our answer, but for rounding."""
     _, channels, height, width = layout.shape
     frame = np.random.default_rng(0).integers(0, 256, (height, width, FRAME_CHANNELS[kind]), np.uint8)
     scale = SCALES[preset] if layout.precision == "int8" else None

@@ -15,6 +15,7 @@ import torch
 from benchmarks.peers.gpu_frames import torch_letterbox
 from benchmarks.timing import duration, side_by_side, table
 from dla_toolkit import Frame, cuda, virtual
+from dla_toolkit._util.text import shape_text
 from dla_toolkit.data.resizing import Fitting, ImageShape
 from dla_toolkit.loadable.layout import Layout
 from dla_toolkit.loadable.placement import Placement
@@ -137,7 +138,7 @@ def rows(case: Case) -> list[list[str]]:
     shape, dtype, format, scale = case
     values = torch.randn(shape, dtype=getattr(torch, dtype), device="cuda") * 3
     packed = cuda.pack(values, format, scale=scale)
-    label, stored = "x".join(map(str, shape)), f"{case.layout.precision} {format}"
+    label, stored = shape_text(shape), f"{case.layout.precision} {format}"
     found = [
         [
             label,

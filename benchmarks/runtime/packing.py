@@ -12,6 +12,7 @@ from benchmarks.peers import onednn
 from benchmarks.peers.packing import Jobs, packers, plain_copy, unpackers
 from benchmarks.timing import duration, side_by_side, table
 from dla_toolkit import _native, pack, unpack
+from dla_toolkit._util.text import shape_text
 from dla_toolkit.loadable.layout import HWC4_CHANNELS, Layout
 
 SCALE = 0.03
@@ -69,7 +70,7 @@ def layouts(shape: tuple[int, ...]) -> Iterator[Layout]:
 
 
 def race(layout: Layout, variant: str, direction: str, rounds: int) -> Race:
-    """Also checks that every peer gives our answer, but for the rounding of INT8."""
+    """Times one job, and checks that every peer gives our answer, but for the rounding of INT8."""
     scale = SCALE if layout.precision == "int8" else None
     array = VARIANTS[variant](np.resize(np.random.default_rng(0).standard_normal(10_007, np.float32), layout.shape))
     buffer = pack(array, layout.format, scale=scale)
@@ -90,16 +91,12 @@ def race(layout: Layout, variant: str, direction: str, rounds: int) -> Race:
     return Race(ours, peers, (array.nbytes, layout.size), rounds)
 
 
-def label(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape))
-
-
 def usual_table() -> str:
     rows = []
     for layout in [*layouts(FEATURES), *layouts(IMAGE)]:
         for direction in ("pack", "unpack"):
             r = race(layout, "float32", direction, rounds=7)
-            job = [label(layout.shape), f"{layout.precision}:{layout.format}", direction]
+            job = [shape_text(layout.shape), f"{layout.precision}:{layout.format}", direction]
             times = [duration(r.ours), f"{duration(r.peer)} ({r.peer_name})", duration(r.copy)]
             rows.append([*job, *times, f"{r.lead:.1f}x", f"{r.over_copy:.2f}x", "yes" if r.met else "**no**"])
     return table(["Shape", "Format", "Job", "Ours", "Fastest peer", "Copy", "Peer / ours", "Ours / copy", "Met"], rows)
@@ -110,7 +107,7 @@ def wide_table(direction: str) -> str:
     for shape, variant in WIDE:
         if direction == "pack" or variant not in ("big-endian", "mirrored"):
             cells = [race(layout, variant, direction, rounds=5) for layout in layouts(shape)]
-            rows.append([f"{label(shape)}, {variant}", *cells, *[""] * (len(KINDS) - len(cells))])
+            rows.append([f"{shape_text(shape)}, {variant}", *cells, *[""] * (len(KINDS) - len(cells))])
     return table([direction.capitalize(), *(f"{precision}:{format}" for format, precision in KINDS)], rows)
 
 
@@ -125,7 +122,7 @@ def calls_table() -> str:
             "unpack": partial(unpack, buffer, "chw16", shape),
             "unpack, out": partial(unpack, buffer, "chw16", shape, out=array),
         }
-        rows.append([label(shape), *map(duration, side_by_side(jobs, rounds=5, summary=min).values())])
+        rows.append([shape_text(shape), *map(duration, side_by_side(jobs, rounds=5, summary=min).values())])
     return table(["chw16", "`pack`", "with `out=`", "`unpack`", "with `out=`"], rows)
 
 

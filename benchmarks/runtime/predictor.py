@@ -47,7 +47,7 @@ def letterboxed() -> np.ndarray:
 
 
 def with_trained_scores(stock: Path, path: Path) -> Path:
-    """An untrained head scores every cell alike. This one's logits spread as a trained head's do, and a few fire."""
+    """Saves the model with logits that spread as a trained head's do. An untrained one scores every cell alike."""
     task, model = recognize(load_model(stock, ModelOptions())), ir.load(stock)
     names = [level.scores.tensor for level in task.head.levels]
     logits = OrtSession(model, names)({"images": letterboxed()})
@@ -63,7 +63,7 @@ def with_trained_scores(stock: Path, path: Path) -> Path:
 
 
 def build(model: Path, precision: str) -> dla_toolkit.Loadable:
-    """The body's accuracy is not what is timed, so INT8 is only calibrated."""
+    """Builds the model. Its accuracy is not what is timed, so INT8 is only calibrated."""
     int8 = {"calibration_data": [letterboxed()], "repair": False, "accept_loss": True} if precision == "int8" else {}
     return dla_toolkit.build_loadable(model, precision=precision, preprocess="yolo", allow_host=True, **int8)
 
@@ -94,7 +94,7 @@ def rows(model: Path, task: str, precision: str, cases: list[tuple[tuple[int, in
 
 
 def least_times(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Calls are timed one by one: ours waits for the virtual DLA's thread, so a busy machine would spoil a burst."""
+    """Each job's least time. Ours waits for the virtual DLA's thread, so a busy machine would spoil a burst."""
     times = dict.fromkeys(jobs, math.inf)
     for _ in range(ROUNDS):
         for name, job in jobs.items():
@@ -105,7 +105,7 @@ def least_times(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 
 def compare(loadable, theirs, pixels: np.ndarray, outputs: tuple[np.ndarray, ...], confidence: float):
-    """Their NMS changes its input, so each turn gets a copy, whose time is taken off."""
+    """Both times, and how many we find. Their NMS changes its input, so it gets a copy, whose time is taken off."""
 
     def copies() -> list:
         return [torch.from_numpy(output.copy()) for output in outputs]

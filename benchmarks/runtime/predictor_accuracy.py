@@ -25,7 +25,7 @@ LEAST_CONFIDENCE, IOU = 0.001, 0.7
 
 
 def in_float(session, pixels: np.ndarray, is_yolox: bool) -> tuple[np.ndarray, ...]:
-    """OpenCV, ONNX Runtime and torchvision."""
+    """Boxes, confidences and classes, by OpenCV, ONNX Runtime and torchvision."""
     (image,), (height, width) = session.get_inputs(), pixels.shape[:2]
     side = image.shape[-1]
     size = [round(length * side / max(height, width)) for length in (width, height)]

@@ -4,12 +4,11 @@ import statistics
 import time
 from collections import deque
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from benchmarks.timing import duration, table
+from benchmarks.timing import duration, host_cpu_seconds, table
 from dla_toolkit import Context, Loadable, Pool, build_loadable, virtual
 from tests.cuda.plugin import has_gpu, load_double
 from tests.tiny import Tiny
@@ -70,23 +69,17 @@ def _throughput_row(name: str, loadable: Loadable, options: dict) -> list[str]:
     return [name, way, f"{busy:.1%}", f"{one:.0f}", f"{both:.0f}", f"{both / one:.2f}x"]
 
 
-def _cpu_seconds() -> float:
-    """Of every thread but the virtual DLA's."""
-    threads = [path for path in Path("/proc/self/task").iterdir() if (path / "comm").read_text() != "virtual-dla\n"]
-    return sum(int((path / "schedstat").read_text().split()[0]) for path in threads) / 1e9
-
-
 def _cpu_per_frame(context: Context, submit: str, task_s: float) -> float:
     frame = _frame(context)
     with virtual.configured(task_time_s=task_s):
         getattr(context, submit)(frame)
         context.synchronize()
-        before, start = _cpu_seconds(), time.perf_counter()
+        before, start = host_cpu_seconds(), time.perf_counter()
         for index in range(CAMERA_FRAMES):
             getattr(context, submit)(frame)
             time.sleep(max(0, start + (index + 1) / CAMERA_FPS - time.perf_counter()))
         context.synchronize()
-        return (_cpu_seconds() - before) / CAMERA_FRAMES
+        return (host_cpu_seconds() - before) / CAMERA_FRAMES
 
 
 def _camera_row(loadable: Loadable, submit: str, spin: bool) -> list[str]:

@@ -132,11 +132,12 @@ def _open(path: Path) -> Iterator[Any]:
         raise
     except UnidentifiedImageError as error:
         raise InputError(
-            f"Cannot read the picture {path}: we cannot identify its format. Save it as PNG. Colours of 32 bits can be "
-            "given only as arrays (.npy)."
+            f"Cannot read the picture {path}: it is damaged, or we cannot identify its format. Save it as PNG. Colours "
+            "of 32 bits can be given only as arrays (.npy)."
         ) from error
     except Exception as error:  # Pillow's decoders raise all kinds on a damaged file.
-        raise InputError(f"Cannot read the picture {path}: {getattr(error, 'strerror', None) or error}.") from error
+        cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+        raise InputError(f"Cannot read the picture {path}: {cause}.") from error
 
 
 def _pages(stored: Any) -> Iterator[int]:

@@ -125,7 +125,7 @@ def _picture_items(
     root, targets = source if source.is_dir() else source.parent, dict[Path, list[Path]]()
     for path in paths:
         with _skipping_unreadable(summary):
-            targets[path] = drawing_paths(output / path.relative_to(root), count_pages(path))
+            targets[path] = drawing_paths(output / path.relative_to(root), count_pages(files.as_path(path, "picture")))
     drawings = collections.Counter(itertools.chain.from_iterable(targets.values()))
     saving.check_not_inputs(drawings, paths)
     for target, count in drawings.items():

@@ -81,6 +81,18 @@ def test_a_damaged_picture_costs_only_its_own_results(built, kept):
     assert records() == records("sound")
 
 
+def test_a_name_that_json_cannot_hold_is_skipped_too(built):
+    Path(os.fsdecode(b"photos/caf\xe9.png")).write_bytes(Path("photos/a.png").read_bytes())
+    (error,) = json.loads(toolkit("predict", built("v8"), "photos", "--json", status=2).stdout)["unreadable"]
+    assert ("photos/caf" in error, len(records())) == (True, 3)
+
+
+@pytest.mark.parametrize(("name", "text"), [("names.txt", "\r\n"), ("data.yaml", "val: photos")])
+def test_a_file_of_names_that_has_none_is_refused(built, name, text):
+    Path(name).write_text(text)
+    assert "names no classes" in refusal("predict", built("v8"), "photos", "--names", name)
+
+
 def test_a_video_is_read_up_to_its_damage(built):
     with av.open("clip.mov", "w") as container:
         stream = container.add_stream("png", 5)

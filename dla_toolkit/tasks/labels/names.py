@@ -20,7 +20,9 @@ GivenNames = files.StrPath | Sequence[str] | Mapping[int, str] | None
 def given_names(names: GivenNames) -> tuple[str, ...]:
     """Class names from a list, a dict by number, a file with one on each line, or a data.yaml."""
     if files.is_path(names):
-        names = DataYaml.read(Path(names)).names if is_yaml(names) else read_names(Path(names))
+        path = Path(names)
+        if not (names := DataYaml.read(path).names if is_yaml(path) else read_names(path)):
+            raise InputError(f"{path} names no classes.", option="names")
     if isinstance(names, Mapping):
         named = checked("names", names, dict[int, str])
         return tuple(named[number] for number in sorted(named))
