@@ -1,5 +1,7 @@
 """Boxes: their forms, their overlap, and non-maximum suppression (NMS)."""
 
+import math
+
 import numpy as np
 
 from dla_toolkit.types import Array
@@ -34,11 +36,11 @@ def envelopes(xywhr: Array) -> Array:
 
 
 def probiou(a: Array, b: Array) -> Array:
-    """ProbIoU of each oriented box of `a` with each of `b`: one less the Hellinger distance of their Gaussians.
+    """ProbIoU of oriented boxes, given as `gaussians` that broadcast: one less their Hellinger distance.
 
     See Murrugarra-Llerena et al., "Gaussian Bounding Boxes and Probabilistic Intersection-over-Union" (2021).
     """
-    (ax, ay, *of_a, a_root), (bx, by, *of_b, b_root) = _gaussians(a)[:, :, None], _gaussians(b)[:, None]
+    (ax, ay, *of_a, a_root), (bx, by, *of_b, b_root) = a, b
     xx, yy, xy = ((one + other) / 2 for one, other in zip(of_a, of_b, strict=True))
     dx, dy, determinant = ax - bx, ay - by, np.maximum(xx * yy - xy * xy, _TINY)
     apart = (yy * dx * dx + xx * dy * dy - 2 * xy * dx * dy) / (8 * determinant)
@@ -47,8 +49,8 @@ def probiou(a: Array, b: Array) -> Array:
     return iou
 
 
-def _gaussians(xywhr: Array) -> Array:
-    """The mean, the covariance and the root of its determinant, for an even density over each box."""
+def gaussians(xywhr: Array) -> Array:
+    """The mean, the covariance and the root of its determinant, for an even density over each box, as rows."""
     x, y, width, height, angle = xywhr.T.astype(np.float64)
     along, across, cos, sin = width**2 / 12, height**2 / 12, np.cos(angle), np.sin(angle)
     xx, yy = along * cos**2 + across * sin**2, along * sin**2 + across * cos**2
@@ -121,10 +123,20 @@ def _overlapping_pairs(planes: Array, iou: float) -> tuple[Array, Array]:
 
 
 def _fast_nms(boxes: Array, class_id: Array, iou: float, limit: int) -> Array:
-    kept = np.zeros(0, np.intp)
+    normal, kept = gaussians(boxes), np.zeros(0, np.intp)
+    # Boxes reach that ProbIoU only if, along both axes, their centres are within the sum of these radii.
+    most_apart = -math.log1p(-((1 - iou) ** 2)) if iou > _TINY else math.inf
+    centres, radii = normal[:2].astype(np.float32), np.sqrt(4.01 * most_apart * (normal[2:4] + _TINY), dtype=np.float32)
+    (left, top), (right, bottom) = centres - radii, centres + radii
     for start in range(0, len(boxes), _BLOCK):
-        if len(kept) < limit:
-            block, better = slice(start, start + _BLOCK), slice(start + _BLOCK)
-            over = (probiou(boxes[better], boxes[block]) >= iou) & (class_id[better, None] == class_id[block])
-            kept = np.concatenate([kept, start + np.flatnonzero(~np.triu(over, 1 - start).any(axis=0))])
+        if len(kept) >= limit:
+            break
+        block, better = slice(start, start + _BLOCK), slice(start + _BLOCK)
+        near = (class_id[block, None] == class_id[better]) & (left[block, None] <= right[better])
+        near &= (right[block, None] >= left[better]) & (top[block, None] <= bottom[better])
+        near &= bottom[block, None] >= top[better]
+        near[:, start:] = np.tril(near[:, start:], -1)
+        rows, columns = np.divmod(np.flatnonzero(near), near.shape[1])
+        is_over = probiou(normal.take(start + rows, axis=1), normal.take(columns, axis=1)) >= iou
+        kept = np.append(kept, start + np.flatnonzero(np.bincount(rows[is_over], minlength=len(near)) == 0))
     return kept

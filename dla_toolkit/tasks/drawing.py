@@ -64,7 +64,7 @@ def _draw_classes(picture: Image.Image, found: Segmentation) -> None:
     """Tints each pixel by its class. Class 0 is nearly always the background, and is left clear."""
     labels = found.class_id.clip(0)
     palette = np.array([(*colour_of(number), _OPACITY * (number > 0)) for number in range(labels.max() + 1)], np.uint8)
-    tint = Image.fromarray(palette[labels])
+    tint = Image.fromarray(palette.take(labels, axis=0))
     picture.paste(tint, mask=tint)
 
 

@@ -59,7 +59,8 @@ def identify(
         if table.ndim != 3 or min(table.shape[1:]) < 5:
             return None
         for channels_last, cells in ((False, table[0].T), (True, table[0])):
-            starts.setdefault(channels_last, _level_starts(cells))
+            if channels_last not in starts:
+                starts[channels_last] = _level_starts(cells)
             rows[channels_last].append(cells[starts[channels_last][:_MOST_LEVELS]])
     for channels_last in (False, True):
         columns = np.stack(rows[channels_last], axis=1)

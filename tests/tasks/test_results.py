@@ -9,7 +9,7 @@ from skimage.transform import resize
 
 from dla_toolkit.loadable.placement import Placement
 from dla_toolkit.loadable.preprocess import Preprocess
-from dla_toolkit.tasks.boxes import corners, nms, probiou, to_xyxy
+from dla_toolkit.tasks.boxes import corners, gaussians, nms, probiou, to_xyxy
 from dla_toolkit.tasks.drawing import colour_of, draw
 from dla_toolkit.tasks.results import UNSEEN, Classification, Detections, MapView, Masks, Segmentation
 
@@ -37,12 +37,17 @@ def test_nms_is_greedy_within_each_class(count, classes, iou, limit, spread):
     assert nms(boxes, class_id, iou, limit).tolist() == expected[:limit]
 
 
-def test_an_oriented_box_yields_to_any_better_one_of_its_class():
+def pairwise_probiou(boxes):
+    return probiou(gaussians(boxes)[..., None], gaussians(boxes)[:, None])
+
+
+@pytest.mark.parametrize("iou", [0.0, 0.05, 0.6, 0.85])
+def test_an_oriented_box_yields_to_any_better_one_of_its_class(iou):
     random = np.random.default_rng(0)
     boxes, class_id = random.uniform([0, 0, 10, 10, 0], [90, 90, 30, 30, 3], (300, 5)), random.integers(0, 2, 300)
-    over = (probiou(boxes, boxes) >= 0.6) & (class_id[:, None] == class_id)
+    over = (pairwise_probiou(boxes) >= iou) & (class_id[:, None] == class_id)
     expected = [index for index in range(300) if not over[:index, index].any()]
-    assert nms(boxes, class_id, 0.6, 999).tolist() == expected != list(range(300))
+    assert nms(boxes, class_id, iou, 999).tolist() == expected != list(range(300))
 
 
 def test_probiou_is_one_less_the_hellinger_distance():
@@ -55,7 +60,7 @@ def test_probiou_is_one_less_the_hellinger_distance():
         return weights / weights.sum()
 
     expected = 1 - np.sqrt(1 - np.sqrt(density(*boxes[0]) * density(*boxes[1])).sum())
-    np.testing.assert_allclose(probiou(boxes, boxes), [[1, expected], [expected, 1]], atol=1e-4)
+    np.testing.assert_allclose(pairwise_probiou(boxes), [[1, expected], [expected, 1]], atol=1e-4)
 
 
 def test_a_mask_is_the_enlarged_mix_of_prototypes_within_its_box():
