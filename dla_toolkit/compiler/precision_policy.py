@@ -1,6 +1,7 @@
 """The precision policy: the one place that says whether a layer runs in FP16 or INT8, or in FP32 on the host."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -41,9 +42,20 @@ class PrecisionPolicy:
 
     def requested(self, node: ir.Node) -> LayerPrecision | None:
         """What the last pattern that matches the layer asks for."""
-        return next((precision for pattern, precision in reversed(self.patterns) if matches(node, pattern)), None)
+        last = max(map(self._last_match, origins(node))) if self.patterns else -1
+        return self.patterns[last][1] if last >= 0 else None
+
+    @functools.cached_property
+    def _last_match(self) -> Callable[[str], int]:
+        """From a name to the index of its last pattern, or -1. It is cached, since each layer is asked about often."""
+        last_first = list(enumerate(self.patterns))[::-1]
+        return functools.cache(lambda name: next((at for at, (each, _) in last_first if _names(each, name)), -1))
 
 
 def matches(node: ir.Node, pattern: str) -> bool:
     """Whether the pattern, as a name or a glob, is that of any of the user's nodes that this one stands for."""
-    return any(name == pattern or fnmatchcase(name, pattern) for name in origins(node))
+    return any(_names(pattern, name) for name in origins(node))
+
+
+def _names(pattern: str, name: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)

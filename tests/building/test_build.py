@@ -101,7 +101,9 @@ def test_long_and_odd_names_reach_the_caller_whole(tmp_path):
 def test_a_crashed_builder_leaves_nothing_that_looks_like_success(tmp_path, monkeypatch):
     output = build_loadable().save(tmp_path / "out" / "sum.dla")
     install(monkeypatch, tmp_path, "10.3.0", fault="SIGSEGV")
-    assert "crashed" in refusal("build-loadable", "--target", "tensorrt", "-o", output, status=3)
+    message = refusal("build-loadable", "--target", "tensorrt", "-o", output, status=3)
+    assert "crashed" in message
+    assert "Segmentation fault" in message
     assert not output.exists()
     assert dla_toolkit.verify_loadable(output.with_name("sum.dla.previous")).passed
 

@@ -3,10 +3,8 @@ import json
 import numpy as np
 import onnx
 import pytest
-from click.testing import CliRunner
 
 from dla_toolkit import InputError, check
-from dla_toolkit.cli import main
 from tests.compiler.exports import checked, export
 
 CLASSIFIER = export(
@@ -24,15 +22,6 @@ BLOCKED = export(
     }""",
     w=(16, 16, 3, 3),
 )
-
-
-@pytest.fixture
-def command(tmp_path):
-    def run(model, *arguments):
-        onnx.save(model, tmp_path / "model.onnx")
-        return CliRunner().invoke(main, ["check", str(tmp_path / "model.onnx"), *arguments], catch_exceptions=False)
-
-    return run
 
 
 def test_a_stock_classifier_fits_after_the_rewrites():

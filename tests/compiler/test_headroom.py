@@ -10,6 +10,7 @@ from dla_toolkit import Context, DoesNotFitError, InputError, build_loadable, pr
 from dla_toolkit.measure import plain_sqnr_db
 from tests.compiler.exports import parts_of
 from tests.compiler.test_fp16_range import SHAPE, prepared, simulated_db
+from tests.rewrites.speed_cases import silu
 from tests.tiny import Tiny, run
 
 PADS = {"pads": [1] * 4}
@@ -34,10 +35,6 @@ def swelling(middle, gain=400.0):
 def residual(net, x):
     x = net.Relu(x)
     return net.Concat(*net.split(net.MaxPool(net.Add(x, net.conv(x, 16)), kernel_shape=[2, 2]), [8, 8])[::-1], axis=1)
-
-
-def silu(net, x):
-    return net.Mul(x, net.Sigmoid(x))
 
 
 @pytest.mark.parametrize("once", [False, True])

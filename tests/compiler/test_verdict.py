@@ -4,10 +4,8 @@ import json
 
 import onnx_ir as ir
 import pytest
-from click.testing import CliRunner
 
 from dla_toolkit import DoesNotFitError, build_loadable, check
-from dla_toolkit.cli import main
 from tests.tiny import Tiny
 
 
@@ -43,15 +41,6 @@ def nearly_all_attention():
 
 def proto(net, output):
     return ir.to_proto(net.model(output))
-
-
-@pytest.fixture
-def command(tmp_path):
-    def run(model, *arguments):
-        path = model[0].save(tmp_path / "model.onnx", model[1])
-        return CliRunner().invoke(main, ["check", str(path), *arguments], catch_exceptions=False)
-
-    return run
 
 
 def test_next_to_nothing_on_dla_is_a_no(command):

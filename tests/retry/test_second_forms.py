@@ -18,6 +18,7 @@ from dla_toolkit.errors import MachineError, MismatchError
 from dla_toolkit.measure import plain_sqnr_db
 from dla_toolkit.onnx_session import open_session
 from tests.command import toolkit
+from tests.compiler.exports import operators
 from tests.retry import picky
 from tests.retry.picky import Picky, forms_of, keywords, samples
 from tests.tensorrt_backend.fake import install
@@ -49,10 +50,6 @@ def assert_computes(loadable, model):
     with dla_toolkit.Context(loadable) as context:
         found = plain_sqnr_db(open_session(model.read_bytes()).run(None, {"x": x})[0], context.submit(x))
     assert found > {"fp16": 55, "int8": 25}[loadable.manifest.build.precision]
-
-
-def operators(part):
-    return [node.op_type for node in part.model.graph]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +110,7 @@ def test_int8_keeps_its_scales_weights_and_precisions(monkeypatch, model, pins):
     backend = Picky(monkeypatch, picky.AVERAGE, picky.RESIZE, picky.SLICE)
     dla_toolkit.build_loadable(model, precision="int8", calibration_data=samples(), layer_precision=pins)
     first, last = (OpenPart.of(backend.parts[at]) for at in (0, -1))
-    assert not {"AveragePool", "Resize", "Slice"} & set(operators(last.part))
+    assert not {"AveragePool", "Resize", "Slice"} & set(operators(last.part.model))
     assert last.scales.keys() <= first.scales.keys()
     assert all(scale == first.scales[name] for name, scale in last.scales.items() if "gate" not in name)
     for name, weights in first.weights.items():
@@ -131,9 +128,9 @@ def test_a_broadcast_gate_becomes_a_resize():
     x = net.input(1, 16, 37, 6)
     part = fp16_part(net.model(net.Mul(x, net.input(1, 16, 1, 1, name="gate"))))
     enlarged = second_form(part, "gate-by-resize")
-    assert operators(enlarged) == ["Resize", "Resize", "Slice", "Mul"]
+    assert operators(enlarged.model) == ["Resize", "Resize", "Slice", "Mul"]
     assert enlarged.model.graph[0].outputs[0].shape == (1, 16, 2, 1)  # The larger step comes last.
-    assert operators(second_form(enlarged, "gate-by-broadcast")) == ["Mul"]
+    assert operators(second_form(enlarged, "gate-by-broadcast").model) == ["Mul"]
 
 
 def second_form(part, name):
@@ -155,7 +152,7 @@ def test_any_slices_of_a_tensor_become_splits(seed):
         return {int(axis): tuple(map(int, sorted(net.random.choice(ends[axis], 2, replace=False)))) for axis in axes}
 
     part = fp16_part(net.model(*(builder.add("Relu", builder.crop(x, bounds())) for _ in range(4))))
-    assert set(operators(second_form(part, "split-for-slice"))) == {"Split", "Relu"}
+    assert set(operators(second_form(part, "split-for-slice").model)) == {"Split", "Relu"}
 
 
 def test_slices_that_tile_a_tensor_share_one_split(monkeypatch, prepared):
@@ -330,7 +327,7 @@ def test_a_form_that_was_only_chosen_for_time_is_given_up(monkeypatch, allow_hos
     build = backend.compile
 
     def refuse_if_merged(part, *others):
-        backend.refusals = [] if "Add" in operators(part) else [merged]
+        backend.refusals = [] if "Add" in operators(part.model) else [merged]
         return build(part, *others)
 
     backend.compile = refuse_if_merged

@@ -16,7 +16,7 @@ from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.measure import plain_sqnr_db
 from dla_toolkit.onnx_session import open_session
-from tests.command import refusal, toolkit
+from tests.command import toolkit
 from tests.conformance import impostor
 from tests.stages import compile_plan, prepared_plan
 from tests.system.fake_root import fake_root
@@ -98,11 +98,3 @@ def test_stock_models_in_int8(monkeypatch, tmp_path, caplog, zoo, name):
     for exact, ours, by_ranges, by_types in zip(*results, strict=True):
         np.testing.assert_array_equal(by_ranges, ours)
         assert plain_sqnr_db(exact, by_types) > plain_sqnr_db(exact, ours) - 2
-
-
-def test_a_crash_leaves_no_file_that_looks_like_success(monkeypatch, tmp_path):
-    output = tmp_path / "sample.dla"
-    dla_toolkit.build_loadable(target="virtual").save(output)
-    install(monkeypatch, tmp_path, fault="SIGSEGV")
-    assert "Segmentation fault" in refusal("build-loadable", "--target", "tensorrt", "-o", output, status=3)
-    assert not output.exists()

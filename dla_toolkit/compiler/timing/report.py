@@ -1,5 +1,6 @@
 """What `estimate` answers, as data and as text."""
 
+import collections
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -109,8 +110,10 @@ class Estimate(TimeRange):
             lines.append(f"{layer.share:5.1%}  {layer.limit:<10}  {what:<{width}}  {layer.name}")
         if rest:
             lines.append(f"{_share(rest):5.1%}  in {plural(len(rest), 'more layer')}")
-        limits = {layer.limit: _share([e for e in self.layers if e.limit == layer.limit]) for layer in self.layers}
-        ranked = sorted(limits.items(), key=lambda item: -item[1])
+        shares = collections.defaultdict[Bottleneck, float](float)
+        for layer in self.layers:
+            shares[layer.limit] += layer.share
+        ranked = sorted(shares.items(), key=lambda item: -item[1])
         lines.append("By limit: " + ", ".join(f"{limit} {share:.0%}" for limit, share in ranked) + ".")
         remarks = [*self.advice, *(f"Unlike anything measured: {text}" for text in self.unmeasured)]
         wrapped = [textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_on_hyphens=False) for text in remarks]

@@ -18,6 +18,7 @@ from dla_toolkit.compiler.rewrites.dla.activations.forms import Activation
 from dla_toolkit.types import Array
 
 _MOST_NODES = 24
+_MOST_CURVED = 8
 _SAME = 2e-6
 """What constants in float32 leave between a spelling and its function."""
 _ALIKE = 6e-5
@@ -171,7 +172,7 @@ def _closed_groups(last: ir.Node, dominators: dict[ir.Value, ir.Value]) -> Itera
                 members.add(node)
                 waiting += query.activations(node)
         inner = (node.outputs[0] for node in members if node is not last)
-        if len(members) > _MOST_NODES:
+        if len(members) > _MOST_NODES or sum(node.op_type in _CURVED for node in members) > _MOST_CURVED:
             return
         if source.dtype == ir.DataType.FLOAT and all(
             members.issuperset(value.consumers()) and not value.is_graph_output() for value in inner
