@@ -81,6 +81,16 @@ def test_clipping_is_counted_over_all_samples(model, loadable):
     assert row.peak_over_range == pytest.approx(np.abs(louder).max() / (127 * row.scale))
 
 
+def test_logits_that_saturate_where_their_sigmoid_is_flat_do_not_count_as_clipped():
+    net, x = nets.start()
+    raw = named(net.Conv(x, net.weights(2, 3, 1, 1), np.float32([-3.5, -60])), "raw")
+    model = nets.finish(net, named(net.Sigmoid(raw), "scores"))
+    loadable = build(model, allow_host=True, layer_precision=["scores_layer:fp32"], output_format="chw32")
+    report = dla_toolkit.explain_layers(loadable, model, data())
+    row = next(row for row in report.tensors if row.name == "raw")
+    assert (row.is_rescaled, row.clipped_fraction, list(report.outputs)) == (True, 0, ["scores"])
+
+
 def test_a_repaired_build_with_fp16_layers_is_explained_as_it_was_built(model):
     loadable = build(model, layer_precision=["Conv:fp16"])
     report = dla_toolkit.explain_layers(loadable, model, data(seed=3))

@@ -15,8 +15,9 @@ from dla_toolkit.compiler.numerics.int8_model import int8_policy, layer_nodes
 from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan
-from dla_toolkit.compiler.quantize.bounds import relevant_interval
+from dla_toolkit.compiler.quantize.bounds import SIGMOID_REACH, relevant_interval
 from dla_toolkit.compiler.quantize.calibration.observers import channel_rows, sample_capacity
+from dla_toolkit.compiler.quantize.equalization.outputs import host_only_outputs
 from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES, Evaluator, ablate
 from dla_toolkit.compiler.quantize.mixed_precision.constraints import Fp16Constraints, Fp16Item
 from dla_toolkit.compiler.quantize.mixed_precision.upgrades import Upgrades, estimated_ms
@@ -95,14 +96,16 @@ def explain(
             "Give the model that it was built from, or build it again."
         )
     candidate = QuantizedCandidate.of(plan, recipes)
-    clipping = _Clipping(candidate)
+    saturating = _sigmoid_limits(plan, recipes)
+    clipping = _Clipping(candidate, saturating)
     samples = clipping.watching(track(data, "Counting clipped values"))
     kept = list(itertools.islice(samples, min(sample_capacity(plan), ABLATION_SAMPLES + _MOST_SAMPLES_FOR_WEIGHTS)))
     count = len(kept) + sum(1 for _ in samples)
     probed, others = kept[:ABLATION_SAMPLES], kept[ABLATION_SAMPLES:]
     # Recipes hold no weights, so they are rounded again, as far as possible on other samples than judge them.
     candidate = candidate.with_weights(weights, others or probed)
-    outputs = Evaluator(plan, probed, ranges).errors_db(candidate.as_plan())
+    errors = Evaluator(plan, probed, ranges).errors_db(candidate.as_plan())
+    outputs = {name: ratio_db for name, ratio_db in errors.items() if name not in saturating}
     if weights == "reconstruction":  # Such weights undo earlier layers' errors, so alone they would seem to add some.
         candidate = candidate.with_weights("gptq", others or probed)
     layers, pinning = _layer_rows(candidate, probed), _Pinning(plan, options, recipes)
@@ -110,22 +113,35 @@ def explain(
     return Explanation(count, len(probed), outputs, layers, clipping.rows())
 
 
+def _sigmoid_limits(plan: Plan, recipes: Sequence[Recipe]) -> dict[str, tuple[Array, Array]]:
+    """For each output that the host rescales, the stored values beyond which its Sigmoids are flat, by channel."""
+    limits, logits = {}, host_only_outputs(plan)
+    for name, found in (item for recipe in recipes for item in recipe.output_rescalings.items()):
+        reach = np.where(logits[name], SIGMOID_REACH, np.inf) * [[-1], [1]]
+        low, high = ((reach - found.offsets) / found.gains).astype(np.float32)[..., None]
+        limits[name] = low, high
+    return limits
+
+
 class _Clipping:
     """Counts the values beyond each range, but for those that no later layer can tell from the range's end."""
 
-    def __init__(self, candidate: QuantizedCandidate) -> None:
+    def __init__(self, candidate: QuantizedCandidate, saturating: Mapping[str, tuple[Array, Array]]) -> None:
         self._plan, self._scales = candidate.rescaled, candidate.scales
+        self._limits = {
+            value: saturating.get(original_name(value)) or relevant_interval(value) for value in self._scales
+        }
         self._values, self._clipped = collections.Counter[ir.Value](), collections.Counter[ir.Value]()
         self._peaks = dict.fromkeys(self._scales, 0.0)
         self._histograms = {value: np.zeros(HISTOGRAM_BINS, int) for value in self._scales}
 
     def watching(self, samples: Iterable[Feeds]) -> Iterator[Feeds]:
         runner = PlanRunner(self._plan, by_layer=True)
-        limits = {value: relevant_interval(value) for value in self._scales}
         for feeds in samples:
             tensors = runner.run(feeds)
             for value, scale in self._scales.items():
-                self._add(value, np.clip(channel_rows(tensors[value]), *limits[value]).ravel() / np.float32(scale))
+                relevant = np.clip(channel_rows(tensors[value]), *self._limits[value])
+                self._add(value, relevant.ravel() / np.float32(scale))
             yield feeds
 
     def _add(self, value: ir.Value, codes: Array) -> None:
