@@ -147,6 +147,7 @@ def assemble(job: Compilation) -> None:
 def check_equivalence(job: Compilation) -> None:
     """Compare the plan with the user's file, which is read afresh."""
     assert job.source is not None
+    assembly.make_weights_contiguous(job.float_plan)  # From here on, the plan is run many times.
     record = equivalence.check_equivalence(job.source, job.options, job.float_plan, job.original)
     job.records = replace(job.records, equivalence=record)
     assembly.restore_float16_io(job.float_plan)

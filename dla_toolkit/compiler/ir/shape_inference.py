@@ -47,10 +47,8 @@ def infer_outputs(node: ir.Node, opset: int) -> None:
             _inferred[question] = answers
     for value, answer in zip(node.outputs, answers, strict=True):
         if answer is not None:
-            value.type, value.shape = (
-                copy.copy(answer[0]) or value.type,
-                answer[1],  # A frozen shape.,
-            )
+            kind, value.shape = answer  # The shape is frozen, and so can be shared.
+            value.type = copy.copy(kind) or value.type
 
 
 def _shape_data(node: ir.Node) -> dict[ir.Value, ir.TensorProtocol]:

@@ -41,14 +41,14 @@ def assemble_plan(loaded: Loaded, partitioning: Partitioning, target: Target) ->
         rewrite_for_host(host.model)
     for part in plan.parts:
         raise_opset(part.model)
-        _lay_out_weights(part.model.graph)
     return plan
 
 
-def _lay_out_weights(graph: ir.Graph) -> None:
+def make_weights_contiguous(plan: Plan) -> None:
     """Put large weights in C order. The rewrites leave transposed views, which every session would have to copy."""
-    for value, numbers in large_weights(graph).items():
-        value.const_value = ir.Tensor(numbers, name=value.name)
+    for part in plan.parts:
+        for value, numbers in large_weights(part.model.graph).items():
+            value.const_value = ir.Tensor(numbers, name=value.name)
 
 
 def _follow(plan: Plan, aliases: Mapping[str, str], reordered: Mapping[str, str]) -> None:
