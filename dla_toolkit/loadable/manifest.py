@@ -168,6 +168,7 @@ class TradePoint(Record, frozen=True, kw_only=True):
     drop: float
     restructured_layers: int
     fp16_layers: int
+    split_layers: int = 0
 
 
 class Int8Record(Record, frozen=True, kw_only=True):
@@ -190,6 +191,8 @@ class Int8Record(Record, frozen=True, kw_only=True):
     figure: TaskFigure | None = None
     silent_classes: tuple[str, ...] = ()
     silent_outputs: tuple[str, ...] = ()
+    split_layers: tuple[str, ...] = ()
+    """The convolutions that store some of their channels more than once."""
 
 
 class OutputRescaling(Record, frozen=True, kw_only=True):
@@ -212,6 +215,8 @@ class Recipe(Record, frozen=True, kw_only=True):
     fp16_gates: bool = True
     """Whether a restructured SiLU runs in FP16."""
     output_rescalings: dict[str, OutputRescaling] = {}
+    channel_copies: dict[str, bytes] = {}
+    """By a convolution's name, how often each of its output channels is stored."""
 
 
 class RecipeFile(Record, frozen=True, kw_only=True):

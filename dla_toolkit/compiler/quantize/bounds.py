@@ -87,9 +87,15 @@ def _is_gated_by_itself(value: ir.Value, product: ir.Node) -> bool:
     )
 
 
-def _is_rising_diagonal(node: ir.Node) -> bool:
+def diagonal_of(node: ir.Node) -> Array | None:
+    """The factor on each channel, if the node is a convolution that only scales its channels."""
     weights = query.constant(node.inputs[1]) if node.op_type == "Conv" else None
-    if weights is None or weights.shape[2:] != (1, 1):
-        return False
-    size = weights.shape[1]
-    return np.array_equal(np.sign(weights[..., 0, 0]), np.tile(np.eye(size), (len(weights) // size, 1)))
+    if weights is None or weights.shape[2:] != (1, 1) or query.dims(node.inputs[0]) != query.dims(node.outputs[0]):
+        return None
+    rows = np.arange(len(weights))
+    diagonal = weights[rows, rows % weights.shape[1], 0, 0]
+    return diagonal if np.count_nonzero(weights) == np.count_nonzero(diagonal) else None
+
+
+def _is_rising_diagonal(node: ir.Node) -> bool:
+    return (diagonal := diagonal_of(node)) is not None and bool(np.all(diagonal > 0))

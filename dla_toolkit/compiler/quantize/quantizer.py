@@ -159,6 +159,7 @@ class Quantizer:
             fp16_layers=report.fp16_layer_names(candidate),
             fp16_work_fraction=report.fp16_work_fraction(candidate.rescaled),
             restructured_layers=[name for recipe in candidate.recipes for name in recipe.restructured_layers],
+            split_layers=tuple(name for recipe in candidate.recipes for name in recipe.channel_copies),
             scores={name: score(options.metric, plan) for name, plan in plans.items() if options.metric},
             recipes_sha256=sha256(recipes),
             ms=ms,

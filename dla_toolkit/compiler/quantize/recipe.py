@@ -27,10 +27,11 @@ from dla_toolkit.compiler.quantize.equalization.factors import (
 from dla_toolkit.compiler.quantize.equalization.mul_inputs import balance, range_groups
 from dla_toolkit.compiler.quantize.equalization.outputs import host_only_outputs, with_rescaled_outputs
 from dla_toolkit.compiler.quantize.equalization.restructure import restructured
+from dla_toolkit.compiler.quantize.equalization.splitting import Splits, dithers
 from dla_toolkit.compiler.quantize.weights.confidence import FiringCells
-from dla_toolkit.compiler.quantize.weights.sequential import Rounded, round_all
+from dla_toolkit.compiler.quantize.weights.sequential import FitData, Rounded, bias_of, round_all
 from dla_toolkit.loadable.manifest import Binding, Recipe, WeightMethod
-from dla_toolkit.types import Array, Feeds
+from dla_toolkit.types import Array
 
 
 @dataclass
@@ -40,6 +41,8 @@ class QuantizedCandidate:
     recipes: list[Recipe]
     rescaled: Plan
     scales: dict[ir.Value, float]
+    dithers: dict[ir.Node, Array]
+    """What the convolutions with split channels add to their biases."""
     rounded: dict[ir.Node, Rounded]
 
     @classmethod
@@ -47,13 +50,12 @@ class QuantizedCandidate:
         """Applies each recipe to its part. The weights are still in float."""
         plan = with_rescaled_outputs(plan, [recipe.output_rescalings for recipe in recipes])
         applied = [_apply_recipe(part, recipe) for part, recipe in zip(plan.dla_graphs, recipes, strict=True)]
-        scales = {value: scale for _, own in applied for value, scale in own.items()}
-        return cls(recipes, _with_parts(plan, (part for part, _ in applied)), scales, {})
+        scales = {value: scale for _, own, _ in applied for value, scale in own.items()}
+        offsets = {node: offset for _, _, own in applied for node, offset in own.items()}
+        return cls(recipes, _with_parts(plan, (part for part, _, _ in applied)), scales, offsets, {})
 
-    def with_weights(
-        self, method: WeightMethod, samples: Sequence[Feeds], importance: Mapping[str, Sequence[Array]] = {}
-    ) -> "QuantizedCandidate":
-        return dataclasses.replace(self, rounded=round_all(self.rescaled, self.scales, method, samples, importance))
+    def with_weights(self, method: WeightMethod, data: FitData) -> "QuantizedCandidate":
+        return dataclasses.replace(self, rounded=round_all(self.rescaled, self.scales, method, data, self.dithers))
 
     def without_confidence_shift(self, cells: FiringCells) -> "QuantizedCandidate":
         lines = {cells.layers[name]: (name, line) for name, line in cells.lines(self.as_plan()).items()}
@@ -69,7 +71,7 @@ class QuantizedCandidate:
 
     def as_plan(self) -> Plan:
         """The fake-quantized plan, with Q/DQ nodes."""
-        parts = (_with_qdq(part, self.scales_of(part), self.rounded) for part in self.rescaled.dla_graphs)
+        parts = (_with_qdq(part, self.scales_of(part), self.rounded, self.dithers) for part in self.rescaled.dla_graphs)
         return _with_parts(self.rescaled, parts)
 
 
@@ -120,11 +122,12 @@ def _suits(recipe: Recipe, float_part: DlaGraph) -> bool:
         and set(recipe.activation_shifts) <= shiftable & set(recipe.scales)
         and all(0 < scale < math.inf for scale in recipe.scales.values())
         and all(len(levels) == channels.get(name) for name, levels in recipe.factor_levels.items())
+        and Splits.suit(part, recipe.channel_copies)
     )
 
 
-def _apply_recipe(float_part: DlaGraph, recipe: Recipe) -> tuple[DlaGraph, dict[ir.Value, float]]:
-    """A float copy of the part that is ready to be rounded, and the scale of each tensor that it stores as INT8."""
+def _apply_recipe(float_part: DlaGraph, recipe: Recipe) -> tuple[DlaGraph, dict[ir.Value, float], dict[ir.Node, Array]]:
+    """A float copy of the part that is ready to be rounded, the scale of each tensor that it stores, and its dithers."""
     part = _restructured(float_part, recipe)
     part = dataclasses.replace(part, model=part.model.clone())
     editor = Editor(part.model)
@@ -151,9 +154,11 @@ def _apply_recipe(float_part: DlaGraph, recipe: Recipe) -> tuple[DlaGraph, dict[
     for name, share in recipe.activation_shifts.items():
         shift(editor, values[name], -MAX_CODE * scales[values[name]] * (1 - share) / 2)
         scales[values[name]] *= (1 + share) / 2
-    for value in dict.fromkeys([*factors, *map(values.__getitem__, recipe.activation_shifts)]):
+    counts = Splits(part, recipe.channel_copies).apply(editor) if recipe.channel_copies else {}
+    for value in dict.fromkeys([*factors, *map(values.__getitem__, recipe.activation_shifts), *counts]):
         editor.rename(value, name_of(value) + RESCALED)
-    return part, _tied(tied_groups(part, stored_as_int8(part, fuse_conv_add=recipe.fuse_conv_add)), scales)
+    scales = _tied(tied_groups(part, stored_as_int8(part, fuse_conv_add=recipe.fuse_conv_add)), scales)
+    return part, scales, dithers(part, counts, scales)
 
 
 def _scale_uniformly(editor: Editor, value: ir.Value, factor: float) -> None:
@@ -173,7 +178,9 @@ def _tied(groups: list[list[ir.Value]], scales: Mapping[ir.Value, float]) -> dic
     return tied
 
 
-def _with_qdq(part: DlaGraph, scales: Mapping[str, float], rounded: Mapping[ir.Node, Rounded]) -> DlaGraph:
+def _with_qdq(
+    part: DlaGraph, scales: Mapping[str, float], rounded: Mapping[ir.Node, Rounded], offsets: Mapping[ir.Node, Array]
+) -> DlaGraph:
     model = part.model.clone()
     editor = Editor(model)
     weights = {}
@@ -182,6 +189,8 @@ def _with_qdq(part: DlaGraph, scales: Mapping[str, float], rounded: Mapping[ir.N
             weights[name_of(node)], bias = rounded[node]
             if bias is not None:
                 editor.set_input(copy, 2, bias)
+        elif node in offsets:
+            editor.set_input(copy, 2, bias_of(node) + offsets[node])
     insert_qdq(model, scales, weights)
 
     def scaled(bindings: tuple[Binding, ...]) -> tuple[Binding, ...]:

@@ -10,7 +10,6 @@ from typing import Literal, get_args
 import numpy as np
 
 from dla_toolkit._util.progress import track
-from dla_toolkit.compiler import cost
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.calibration.observers import sample_capacity
@@ -23,7 +22,7 @@ from dla_toolkit.compiler.quantize.mixed_precision.upgrades import Ladder, Upgra
 from dla_toolkit.compiler.quantize.objective.loss import Objective
 from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate
 from dla_toolkit.compiler.quantize.weights.confidence import FiringCells
-from dla_toolkit.compiler.quantize.weights.sequential import int8_convolutions, is_reconstructible
+from dla_toolkit.compiler.quantize.weights.sequential import FitData, int8_convolutions, is_reconstructible
 from dla_toolkit.loadable.manifest import CalibrationMethod, MethodTrial, WeightMethod
 from dla_toolkit.measure import decibels
 from dla_toolkit.types import Array, Feeds
@@ -47,7 +46,6 @@ class Repair:
     ) -> None:
         self._constraints, self._plan, self._reference = constraints, constraints.plan, reference
         self._selectors, self._samples = selectors, samples
-        self._fitted = samples.fitted[: sample_capacity(self._plan)]
         self.method, self._upgraded_method = method, method
         self.weights: WeightMethod = "nearest"
         self.trials: list[MethodTrial] = []
@@ -62,12 +60,12 @@ class Repair:
         return QuantizedCandidate.of(self._plan, recipes)
 
     def method_for(self, upgrades: Upgrades) -> CalibrationMethod:
-        return self._upgraded_method if upgrades.restructured else self.method
+        return self._upgraded_method if upgrades.restructured or upgrades.copies else self.method
 
     def build(self, upgrades: Upgrades) -> QuantizedCandidate:
         """The whole quantization, by the methods chosen so far."""
-        importance = self._importance if self.weights != "nearest" else {}
-        return self._finished(self.unrounded(upgrades).with_weights(self.weights, self._fitted, importance))
+        data = FitData() if self.weights == "nearest" else self._fit_data
+        return self._finished(self.unrounded(upgrades).with_weights(self.weights, data))
 
     def ms(self, candidate: QuantizedCandidate) -> float:
         return estimated_ms(candidate.rescaled, self._constraints.options)
@@ -91,7 +89,8 @@ class Repair:
             outputs = {name: logits for name, logits in self._host_logits.items() if name not in self._objective.names}
             for selector in self._selectors:
                 selector.consider_outputs(outputs, "cle")
-        bought, scores, tried = self._worth_their_time(start, most_ms), {}, []
+        rungs = self.ladder().rungs(start, most_ms, is_asked=False)
+        bought, scores, tried = self.last_within([start, *(rung.upgrades for rung in rungs)], most_ms), {}, []
         for method in track([each for each in get_args(CalibrationMethod) if each != "imported"], "Choosing ranges"):
             candidate = self.unrounded(bought if method in _UPGRADED else start, method)
             if candidate.recipes not in tried and (
@@ -106,15 +105,6 @@ class Repair:
 
     def _is_within(self, candidate: QuantizedCandidate, most_ms: float, is_upgraded: bool) -> bool:
         return not is_upgraded or self.ms(candidate) <= most_ms
-
-    def _worth_their_time(self, start: Upgrades, most_ms: float) -> Upgrades:
-        ladder, bought = self.ladder(), [start]
-        plain_ms = ladder.ms(start)
-        for rung in ladder.rungs(start, most_ms, is_asked=False):
-            if not cost.is_worth_its_time(rung.removed_noise, rung.noise, rung.added_ms / plain_ms):
-                break
-            bought.append(rung.upgrades)
-        return self.last_within(bought, most_ms)
 
     def last_within(self, rising: Sequence[Upgrades], most_ms: float) -> Upgrades:
         """The ladder does not foresee the scale layers that some gates need, so its last rungs may be too slow."""
@@ -132,19 +122,19 @@ class Repair:
         unrounded = self.unrounded(upgrades)
         layers = (node for part in unrounded.rescaled.dla_graphs for node in int8_convolutions(part))
         margins_db: dict[WeightMethod, float] = {"nearest": 0.0, "gptq": 0.0}
-        if may_fit and any(is_reconstructible(node, self._objective.is_sparse) for node in layers):
+        if may_fit and any(is_reconstructible(node, self._objective.reads_maps) for node in layers):
             margins_db["reconstruction"] = _RECONSTRUCTION_MARGIN_DB
             if self._objective.is_sparse:  # There GPTQ alone gains nothing.
                 margins_db = {"nearest": 0.0, "reconstruction": 0.0}
         best_db, best = -math.inf, None
         for method, margin_db in margins_db.items():
-            candidate = unrounded.with_weights(method, self._fitted, self._importance)
+            candidate = unrounded.with_weights(method, self._fit_data)
             score_db = self._trial(candidate, self.method, method)
             if best is None or score_db > best_db + margin_db:
                 best_db, best, self.weights = score_db, candidate, method
         assert best is not None
         if may_fit and self._objective.is_sparse:
-            self._cells = FiringCells(self._plan, self._host_logits, self._samples.fitted, self._importance)
+            self._cells = FiringCells(self._plan, self._host_logits, self._samples.fitted, self._fit_data.importance)
         return self._finished(best)
 
     def score_db(self, candidate: QuantizedCandidate) -> float:
@@ -181,9 +171,10 @@ class Repair:
         return sensitivities(self._plan, self._objective, self._samples.fitted)
 
     @functools.cached_property
-    def _importance(self) -> dict[str, list[Array]]:
+    def _fit_data(self) -> FitData:
         found = self._sensitivities if self._objective.is_sparse else []
-        return {name: maps for each in found for name, maps in each.places.items()}
+        importance = {name: maps for each in found for name, maps in each.places.items()}
+        return FitData(self._samples.fitted[: sample_capacity(self._plan)], self._objective.reads_maps, importance)
 
     @functools.cached_property
     def _host_logits(self) -> dict[str, Array]:

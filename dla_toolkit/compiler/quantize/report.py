@@ -62,9 +62,13 @@ def announce(record: Int8Record) -> None:
     log.info("INT8%s. Calibration: %s. Weights: %s.", data, record.calibration, record.weights)
     if layers := record.restructured_layers:
         log.info("Restructured for equalization (pools as convolutions, SiLUs as gates): %s.", names_text(layers, 3))
+    if record.split_layers:
+        log.info(
+            "These layers store their most sensitive channels more than once: %s.", names_text(record.split_layers, 3)
+        )
     if layers := record.fp16_layers:
         log.info("These layers stay in FP16: %s.", names_text(layers))
-    if record.ms and record.plain_ms and (record.restructured_layers or record.fp16_layers):
+    if record.ms and record.plain_ms and (record.restructured_layers or record.split_layers or record.fp16_layers):
         more = round(100 * (record.ms / record.plain_ms - 1))
         log.info("That takes an estimated %.3g ms, %+d%% beside plain INT8.", record.ms, more)
     if record.trade:
@@ -75,11 +79,11 @@ def announce(record: Int8Record) -> None:
 
 def _trade_table(record: Int8Record) -> str:
     rows = (
-        f"{point.ms:12.3g}  {point.drop:11.2f}  {point.restructured_layers:12}  {point.fp16_layers:7}"
-        + "  chosen" * (point.ms == record.ms)
+        f"{point.ms:12.3g}  {point.drop:11.2f}  {point.restructured_layers:12}  {point.split_layers:5}  "
+        f"{point.fp16_layers:7}" + "  chosen" * (point.ms == record.ms)
         for point in record.trade
     )
-    return "\n".join(["The builds that were tried:", "Estimated ms  Points lost  Restructured  In FP16", *rows])
+    return "\n".join(["The builds that were tried:", "Estimated ms  Points lost  Restructured  Split  In FP16", *rows])
 
 
 def announce_figure(record: Int8Record, task: TaskSpec | None, most_drop: float | None) -> None:

@@ -109,6 +109,7 @@ class Trade:
                 drop=self._judge.figure(candidate.as_plan()).drop,
                 restructured_layers=sum(len(recipe.restructured_layers) for recipe in candidate.recipes),
                 fp16_layers=len(fp16_layer_names(candidate)),
+                split_layers=sum(len(recipe.channel_copies) for recipe in candidate.recipes),
             )
             log.info("Tried a build of an estimated %.3g ms, which loses %.2f points.", point.ms, point.drop)
         return self._points[upgrades]

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from dla_toolkit._util.text import names_text
-from dla_toolkit.compiler.ir.query import dims, name_of, size
+from dla_toolkit.compiler.ir.query import dims, made_by, name_of, size
 from dla_toolkit.compiler.numerics.int8_model import FUSE_SCALE, needs_scale, stored_as_int8
 from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.compiler.plan import DlaGraph
@@ -34,6 +34,7 @@ from dla_toolkit.compiler.quantize.equalization.factors import (
 )
 from dla_toolkit.compiler.quantize.equalization.mul_inputs import range_groups
 from dla_toolkit.compiler.quantize.equalization.restructure import gate_scales, restructurable, restructured
+from dla_toolkit.compiler.quantize.equalization.splitting import Copies
 from dla_toolkit.compiler.rules import Target, verdict
 from dla_toolkit.loadable.manifest import CalibrationMethod, OutputRescaling, Recipe
 from dla_toolkit.types import Array
@@ -106,11 +107,11 @@ def _likely_peaks(value: ir.Value, stats: ChannelStats) -> Array:
 
 @dataclass
 class RangeChoice:
-    """The search's result, by tensor name: factors as levels, scales after them, and the noise to expect."""
+    """The search's result, by tensor name: factors as levels, scales after them, and each channel's noise."""
 
     factor_levels: dict[str, Array]
     scales: dict[str, float]
-    noise: dict[str, float]
+    noise: dict[str, Array]
 
 
 def choose_ranges(
@@ -127,11 +128,11 @@ def choose_ranges(
     def cost(value: ir.Value, moves: Array, price: float) -> Array:
         return tables[value].at(levels[value] - factors[classes[value], None] + moves, price)
 
-    def noise() -> dict[str, float]:
-        return {name_of(value): float(cost(value, _RANGE_MOVES[:1], 0).sum()) for value in tables}
+    def noise() -> dict[str, Array]:
+        return {name_of(value): cost(value, _RANGE_MOVES[:1], 0)[:, 0] for value in tables}
 
     for _ in range(_ROUNDS):
-        price = _RISK_PRICE * sum(noise().values()) / max(len(tables), 1)
+        price = _RISK_PRICE * sum(each.sum() for each in noise().values()) / max(len(tables), 1)
         factors = _best_factors(len(factors), classes, tables, levels, price)
         for group in groups:
             totals = sum(cost(value, _RANGE_MOVES, price).sum(axis=0) for value in group)
@@ -209,10 +210,11 @@ class RangeSelector:
     def consider_outputs(self, outputs: Mapping[str, Array], method: CalibrationMethod) -> None:
         """Settle which of these outputs are rescaled. They tell which of their channels Sigmoids read."""
         own = {binding.name: outputs[binding.name] for binding in self._part.outputs if binding.name in outputs}
-        noise = self.noise(self._part, method) if own else {}
+        self._rescalings = {}
+        noise = {name: float(each.sum()) for name, each in self.noise(self._part, method).items()} if own else {}
         self._rescalings = dict(output_rescalings(own, self._stats, self._sensitivity.noise, noise))
 
-    def recipe(self, part: DlaGraph, layers: Sequence[str], method: CalibrationMethod) -> Recipe:
+    def recipe(self, part: DlaGraph, layers: Sequence[str], copies: Copies, method: CalibrationMethod) -> Recipe:
         """`part` is this one, with the layers, inputs and outputs that stay in FP16. `layers` are restructured."""
         changed, is_plain = restructured(part, layers), method in _PLAIN_METHODS
         choice = RangeChoice({}, {}, {}) if is_plain else self._choose(changed, method)
@@ -231,18 +233,20 @@ class RangeSelector:
             fuse_conv_add=self._fuse,
             fp16_gates=False,
             output_rescalings=rescalings,
+            channel_copies=dict(copies),
         )
 
-    def noise(self, part: DlaGraph, method: CalibrationMethod) -> dict[str, float]:
-        """The loss that is predicted from rounding each tensor that this variant of the part stores."""
+    def noise(self, part: DlaGraph, method: CalibrationMethod) -> dict[str, Array]:
+        """The loss that is predicted from rounding each channel of the tensors that this variant of the part stores."""
         stored = stored_as_int8(part, fuse_conv_add=self._fuse)
         if method in _PLAIN_METHODS:
             scales, found = self.true_scales(method), self._sensitivity.noise
-            return {name: found[name].sum() * scales[name] ** 2 / 12 for name in map(name_of, stored) if name in found}
+            return {name: found[name] * scales[name] ** 2 / 12 for name in map(name_of, stored) if name in found}
         choice = self._choose(part, method)
         for name, share in self._activation_shifts(stored, choice) if "cle" in method else ():
             choice.noise[name] *= ((1 + share) / 2) ** 2
-        return {name: noise for name, noise in choice.noise.items() if name not in self._rescalings}
+        exact = {*self._rescalings, *(name_of(value) for value in stored if made_by(value, "Concat", "MaxPool"))}
+        return {name: noise for name, noise in choice.noise.items() if name not in exact}
 
     @functools.cached_property
     def legal_restructurings(self) -> set[str]:

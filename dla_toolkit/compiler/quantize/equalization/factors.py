@@ -5,7 +5,7 @@ Where y = Wx + b, and x and y are stored as gx and hy, the layer becomes (hW/g)x
 DLA's weights have a scale for each channel already, so ours equalizes activations, from data, and along residual paths.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -24,18 +24,22 @@ RESCALED = "/rescaled"
 """Ends the name of a tensor that is stored multiplied by factors, so that no scale for it is taken for the original."""
 FIXED = 0
 """The class of the channels that must keep their true values."""
+Link = tuple[Array, Array]
+"""Pairs of channels that belong to one class."""
 
 
-def channel_classes(part: DlaGraph) -> dict[ir.Value, Array]:
-    """Numbers each tensor's channels, so that those which must share a factor have one number."""
+def channel_classes(
+    part: DlaGraph, links_of: Callable[[ir.Node, Mapping[ir.Value, Array], bool], Iterator[Link]] | None = None
+) -> dict[ir.Value, Array]:
+    """A number for each channel of each tensor, the same for those that are linked: by default, by a shared factor."""
     graph = part.model.graph
     slots, count = {}, 1
     for value in [*graph.inputs, *(value for node in graph for value in node.outputs)]:
         slots[value] = np.arange(count, count + query.dims(value)[1])
         count += query.dims(value)[1]
-    links = [(slots[value], np.zeros_like(slots[value])) for value in (*graph.inputs, *graph.outputs)]
+    links = [fixed(slots[value]) for value in (*graph.inputs, *graph.outputs)]
     for node in graph:
-        links += _links(node, slots, int8_policy(part).is_int8(node))
+        links += (links_of or _links)(node, slots, int8_policy(part).is_int8(node))
     first, second = (np.concatenate(side) for side in zip(*links, strict=True))
     classes = np.arange(count)
     while np.any(classes[first] != classes[second]):
@@ -45,7 +49,11 @@ def channel_classes(part: DlaGraph) -> dict[ir.Value, Array]:
     return {value: classes[slots[value]] for value in tensors(graph)}
 
 
-def _links(node: ir.Node, slots: Mapping[ir.Value, Array], in_int8: bool) -> Iterator[tuple[Array, Array]]:
+def fixed(channels: Array) -> Link:
+    return channels, np.full_like(channels, FIXED)
+
+
+def _links(node: ir.Node, slots: Mapping[ir.Value, Array], in_int8: bool) -> Iterator[Link]:
     if absorbs_factors(node):
         return
     data, result = query.activations(node), slots[node.outputs[0]]
@@ -59,7 +67,7 @@ def _links(node: ir.Node, slots: Mapping[ir.Value, Array], in_int8: bool) -> Ite
         carried = [value for value in data if value is not gate]
     if carried and all(len(slots[value]) == len(result) for value in carried):
         yield from ((slots[value], result) for value in carried)
-        yield from ((slots[value], np.zeros_like(slots[value])) for value in data if value not in carried)
+        yield from (fixed(slots[value]) for value in data if value not in carried)
     elif node.op_type == "Concat" and whole and query.axis_of(node) == 1:
         yield np.concatenate([slots[value] for value in data]), result
     elif node.op_type == "Split" and query.axis_of(node) == 1:
@@ -67,7 +75,7 @@ def _links(node: ir.Node, slots: Mapping[ir.Value, Array], in_int8: bool) -> Ite
     elif node.op_type == "Slice":
         yield slots[query.operand(node)][query.slice_index(node)[1]], result
     else:
-        yield from ((slots[value], np.zeros_like(slots[value])) for value in (*data, *node.outputs))
+        yield from (fixed(slots[value]) for value in (*data, *node.outputs))
 
 
 def absorbs_factors(node: ir.Node) -> bool:

@@ -13,8 +13,9 @@ from dla_toolkit.compiler.numerics.int8_model import fused_activation, int8_poli
 from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.quantize.equalization.factors import scale_layer
+from dla_toolkit.types import Array
 
-_GROUP_SIZES = range(32, 1, -1)
+_GROUP_SIZES = range(32, 0, -1)
 _GATE_REACH = 6.0  # Beyond it, a Sigmoid rounds to its first code or its last.
 
 
@@ -72,6 +73,12 @@ def _pool_as_convolution(editor: Editor, pool: ir.Node) -> None:
     editor.swap_names(convolution.outputs[0], pool.outputs[0])
 
 
+def diagonal_weights(factors: Array) -> Array:
+    """The weights of a 1x1 convolution, in the largest groups that fit, that multiplies each channel by its factor."""
+    size = next(size for size in _GROUP_SIZES if len(factors) % size == 0)
+    return (np.tile(np.eye(size, dtype=np.float32), (len(factors) // size, 1)) * factors[:, None])[..., None, None]
+
+
 def _scale_before_sigmoid(editor: Editor, sigmoid: ir.Node, *, in_fp16: bool) -> ir.Node:
     """SiLU's Sigmoid needs true values. With a layer to restore them, the channels can be equalized.
 
@@ -79,11 +86,10 @@ def _scale_before_sigmoid(editor: Editor, sigmoid: ir.Node, *, in_fp16: bool) ->
     the layer is a diagonal convolution, which takes the Sigmoid in, and in groups is faster than a depthwise one.
     """
     source, channels = operand(sigmoid), dims(sigmoid.inputs[0])[1]
-    size = next((size for size in _GROUP_SIZES if channels % size == 0), None)
-    if in_fp16 or size is None:
+    weights = diagonal_weights(np.ones(channels, np.float32))
+    if in_fp16 or (size := weights.shape[1]) == 1:
         layer = scale_layer(editor, source)
     else:
-        weights = np.tile(np.eye(size, dtype=np.float32), (channels // size, 1))[..., None, None]
         layer = editor.add_node("Conv", [source, weights], {"group": channels // size, "kernel_shape": (1, 1)})
     sigmoid.replace_input_with(0, layer.outputs[0])
     return layer

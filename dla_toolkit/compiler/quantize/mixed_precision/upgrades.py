@@ -1,30 +1,41 @@
 """Upgrades: the changes that buy accuracy with time, in the order of the noise that they remove for each millisecond.
 
-One is a restructured layer, or the FP16 layers that spare a tensor its rounding. Their noise is predicted from the
-sensitivities, so that ordering them builds nothing.
+One is a restructured layer, more copies of a layer's channels, or the FP16 layers that spare a tensor its rounding.
+Their noise is predicted from the sensitivities, so that ordering them builds nothing.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from dla_toolkit.compiler import io_formats
-from dla_toolkit.compiler.ir.query import name_of
+from dla_toolkit.compiler import cost, io_formats
+from dla_toolkit.compiler.ir.query import dims, name_of, operand
 from dla_toolkit.compiler.numerics.int8_model import needs_scale
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan
+from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 from dla_toolkit.compiler.quantize.calibration.range_search import RangeSelector
 from dla_toolkit.compiler.quantize.equalization.restructure import restructurable, restructured
+from dla_toolkit.compiler.quantize.equalization.splitting import Copies, Splits, with_copies
 from dla_toolkit.compiler.quantize.mixed_precision.constraints import Fp16Constraints, Fp16Set, with_fp16_set
+from dla_toolkit.compiler.rules import Target, verdict
 from dla_toolkit.compiler.timing.layers import hardware_layers
 from dla_toolkit.compiler.timing.model import WorkTable
 from dla_toolkit.compiler.timing.modules import choose_hardware
 from dla_toolkit.loadable.manifest import CalibrationMethod
 from dla_toolkit.measure import noise_share
+from dla_toolkit.types import Array
 
 _MOST_TIMED = 24  # Of each kind in a round: those that remove the most noise.
 _LEAST_MS = 1e-4
 _NOISE_FOR_GATES, _NOISE_FOR_FP16 = noise_share(30), noise_share(20)
+_LEAST_SHARE_TO_SPLIT = 0.005  # Of the noise.
+_FAR_WORSE = 0.25
+_CURE = 0.75  # Of its tensors' noise.
+
+_Tensor = tuple[int, str]
+_Noise = dict[_Tensor, float]
 
 
 def estimated_ms(plan: Plan, options: ModelOptions) -> float:
@@ -36,33 +47,58 @@ def estimated_ms(plan: Plan, options: ModelOptions) -> float:
 
 
 class Upgrades(NamedTuple):
-    """What stays in FP16, and the restructured layers, each by its DLA part's index and its name."""
+    """What stays in FP16, the restructured layers, and the split ones, each by its DLA part's index and its name."""
 
     fp16: Fp16Set = frozenset()
     restructured: frozenset[tuple[int, str]] = frozenset()
+    copies: frozenset[tuple[int, str, bytes]] = frozenset()
 
     def joined(self, other: "Upgrades") -> "Upgrades":
-        return Upgrades(self.fp16 | other.fp16, self.restructured | other.restructured)
+        """Where both split a layer, the other's copies count."""
+        copies = {(index, name): counts for index, name, counts in (*self.copies, *other.copies)}
+        return Upgrades(
+            self.fp16 | other.fp16,
+            self.restructured | other.restructured,
+            frozenset((*layer, counts) for layer, counts in copies.items()),
+        )
 
-    def of_part(self, part: DlaGraph, index: int) -> tuple[DlaGraph, list[str]]:
-        """The part with its FP16 layers, and those of the others that are to be restructured."""
+    def of_part(self, part: DlaGraph, index: int) -> tuple[DlaGraph, list[str], Copies]:
+        """The part with its FP16 layers, those of the others that are to be restructured, and its channels' copies."""
         part = with_fp16_set(part, index, self.fp16)
-        return part, [name for name in restructurable(part) if (index, name) in self.restructured]
+        copies = {
+            name: counts for at, name, counts in sorted(self.copies) if at == index and name not in part.fp16_layers
+        }
+        return part, [name for name in restructurable(part) if (index, name) in self.restructured], copies
 
     def applied_to(self, plan: Plan) -> Plan:
-        """For its time alone: it has only the DLA parts."""
-        parts = [restructured(*self.of_part(part, index)) for index, part in enumerate(plan.dla_graphs)]
-        return dataclasses.replace(plan, parts=[*parts])
+        """The plan's DLA parts alone, changed far enough to be timed."""
+        parts = (self.of_part(part, index) for index, part in enumerate(plan.dla_graphs))
+        changed = [with_copies(restructured(part, layers), copies) for part, layers, copies in parts]
+        return dataclasses.replace(plan, parts=[*changed])
 
 
 class Rung(NamedTuple):
-    """All the upgrades up to one, with the time and the noise that are predicted for them, and that one's own."""
+    """All the upgrades up to one, with the time and the noise that are predicted for them."""
 
     upgrades: Upgrades
     ms: float
     noise: float
-    added_ms: float = 0.0
-    removed_noise: float = 0.0
+
+
+class _Offer(NamedTuple):
+    """One more upgrade, the noise that it removes from each tensor, and the time that it adds."""
+
+    upgrade: Upgrades
+    removed: _Noise
+    ms: float
+
+    @property
+    def gain(self) -> float:
+        return sum(self.removed.values())
+
+    @property
+    def bargain(self) -> float:
+        return self.gain / max(self.ms, _LEAST_MS)
 
 
 class Ladder:
@@ -80,22 +116,38 @@ class Ladder:
             if (fp16 := constraints.for_tensor(index, value))
         }
         self._added_ms: dict[Upgrades, float] = {}
+        self._unsplit_noise: dict[tuple[object, ...], dict[str, Array]] = {}
 
     def rungs(self, start: Upgrades, most_ms: float, *, is_asked: bool = True) -> Iterator[Rung]:
-        """From `start` on, passing over what would exceed `most_ms`. Unasked, only a poor build gets FP16 layers.
+        """The rungs from `start` on, but for what would exceed `most_ms`.
 
-        Ranges shift with each upgrade, so the rest are judged anew whenever half of the noise has gone.
+        Unasked, each must be worth its time, and only a poor build gets FP16 layers. Each upgrade changes what the
+        others are worth. So they are judged anew when half of the noise has gone, or when the next is a far worse
+        bargain than one that was put off because it improves the same tensors as one that was taken.
         """
-        rung = Rung(start, 0.0, 0.0)
+        rung = first = Rung(start, self.ms(start), 0.0)
+
+        def is_wanted(gain: float, added_ms: float) -> bool:
+            is_worth_it = is_asked or cost.is_worth_its_time(gain, rung.noise - gain, added_ms / first.ms)
+            return is_worth_it and rung.ms + added_ms <= most_ms
+
         while True:
             noise = self._noise(rung.upgrades)
-            base = rung = Rung(rung.upgrades, self.ms(rung.upgrades), sum(noise.values()))
-            for upgrade, removed in self._offers(base, noise, most_ms, is_asked=is_asked):
-                joined, added = rung.upgrades.joined(upgrade), self._added_ms[upgrade]
-                if joined != rung.upgrades and rung.ms + added <= most_ms:
-                    yield (rung := Rung(joined, rung.ms + added, rung.noise - removed, added, removed))
-                if rung.noise < base.noise / 2:
+            base = rung = rung._replace(noise=sum(noise.values()))
+            improved, put_off = set[_Tensor](), 0.0
+            for offer in self._offers(base, noise, is_wanted, is_asked=is_asked):
+                if rung.noise < base.noise / 2 or offer.bargain < _FAR_WORSE * put_off:
                     break
+                joined = rung.upgrades.joined(offer.upgrade)
+                if joined == rung.upgrades or not is_wanted(offer.gain, offer.ms):
+                    continue
+                if not improved.isdisjoint(offer.removed):
+                    put_off = max(put_off, offer.bargain)
+                    continue
+                self._added_ms[offer.upgrade] = added_ms = self.ms(joined) - rung.ms
+                if is_wanted(offer.gain, added_ms) and (not offer.upgrade.copies or self._fits(joined)):
+                    improved.update(offer.removed)
+                    yield (rung := Rung(joined, rung.ms + added_ms, rung.noise - offer.gain))
             if rung is base:
                 return
 
@@ -105,40 +157,65 @@ class Ladder:
     def ms(self, upgrades: Upgrades) -> float:
         return estimated_ms(upgrades.applied_to(self._plan), self._constraints.options)
 
-    def _noise(self, upgrades: Upgrades) -> dict[tuple[int, str], float]:
+    def _fits(self, upgrades: Upgrades) -> bool:
+        """Whether the rules take every layer that copies have widened."""
+        target = Target(self._plan.jetpack, PrecisionPolicy("int8"))
+        narrow = upgrades._replace(copies=frozenset()).applied_to(self._plan)
+        return all(
+            verdict(node, target) == "yes"
+            for before, node in zip(narrow.dla_nodes, upgrades.applied_to(self._plan).dla_nodes, strict=True)
+            if any(
+                dims(a) != dims(b) for a, b in ((operand(before), operand(node)), (before.outputs[0], node.outputs[0]))
+            )
+        )
+
+    def _channel_noise(self, upgrades: Upgrades) -> list[tuple[Splits, dict[str, Array]]]:
+        """For each part its copies, and the noise that each channel would have without them."""
+        found = []
+        for index, (float_part, selector) in enumerate(zip(self._plan.dla_graphs, self._selectors, strict=True)):
+            part, layers, copies = upgrades.of_part(float_part, index)
+            part, key = restructured(part, layers), (index, part.fp16_layers, *layers)
+            if key not in self._unsplit_noise:
+                self._unsplit_noise[key] = selector.noise(part, self._method)
+            found.append((Splits(part, copies), self._unsplit_noise[key]))
+        return found
+
+    def _noise(self, upgrades: Upgrades) -> _Noise:
         return {
             (index, name): noise
-            for index, (part, selector) in enumerate(zip(self._plan.dla_graphs, self._selectors, strict=True))
-            for name, noise in selector.noise(restructured(*upgrades.of_part(part, index)), self._method).items()
+            for index, (splits, unsplit) in enumerate(self._channel_noise(upgrades))
+            for name, noise in splits.noise(unsplit).items()
         }
 
     def _offers(
-        self, base: Rung, noise: dict[tuple[int, str], float], most_ms: float, *, is_asked: bool
-    ) -> list[tuple[Upgrades, float]]:
-        """Upgrades and the noise that each removes, the best bargain first. Of two for one tensor, the better."""
-        offers = []
-        restructurings = self._restructurings(
-            base.upgrades, noise, with_gates=is_asked or base.noise > _NOISE_FOR_GATES
-        )
-        unroundings = self._unroundings(base.upgrades, noise) if is_asked or base.noise > _NOISE_FOR_FP16 else ()
-        for kind in (restructurings, unroundings):
-            affordable = (offer for offer in kind if base.ms + self._added_ms.get(offer[0], 0) <= most_ms)
-            offers += sorted(affordable, key=lambda offer: -sum(offer[1].values()))[:_MOST_TIMED]
-        before = Upgrades(base.upgrades.fp16)  # Restructured layers add up, and each variant with any takes a copy.
-        before_ms = self.ms(before)
-        for upgrade in (upgrade for upgrade, _ in offers if upgrade not in self._added_ms):
-            self._added_ms[upgrade] = max(self.ms(before.joined(upgrade)) - before_ms, _LEAST_MS)
-        offers.sort(key=lambda offer: -sum(offer[1].values()) / self._added_ms[offer[0]])
-        distinct, taken = [], set[tuple[int, str]]()
-        for upgrade, removed in offers:
-            if taken.isdisjoint(removed) and sum(removed.values()) > 0:
-                taken.update(removed)
-                distinct.append((upgrade, sum(removed.values())))
-        return distinct
+        self, base: Rung, noise: _Noise, is_wanted: Callable[[float, float], bool], *, is_asked: bool
+    ) -> list[_Offer]:
+        """The next upgrades, the best bargain first."""
 
-    def _restructurings(
-        self, now: Upgrades, noise: dict[tuple[int, str], float], *, with_gates: bool
-    ) -> Iterator[tuple[Upgrades, dict[tuple[int, str], float]]]:
+        def timed(found: Iterable[tuple[Upgrades, _Noise]]) -> list[_Offer]:
+            offers = (_Offer(upgrade, removed, self._added_ms.get(upgrade, 0)) for upgrade, removed in found)
+            wanted = (offer for offer in offers if offer.gain > 0 and is_wanted(offer.gain, offer.ms))
+            largest = heapq.nlargest(_MOST_TIMED, wanted, key=lambda offer: offer.gain)
+            for upgrade in (offer.upgrade for offer in largest if offer.upgrade not in self._added_ms):
+                self._added_ms[upgrade] = self.ms(base.upgrades.joined(upgrade)) - base.ms
+            return [offer._replace(ms=self._added_ms[offer.upgrade]) for offer in largest]
+
+        is_noisy = is_asked or base.noise > _NOISE_FOR_GATES
+        offers = timed(self._restructurings(base.upgrades, noise, with_gates=is_noisy))
+        # Copies would make a layer slower to restructure, so they wait for a restructuring that does most of their job.
+        cured = {
+            tensor
+            for offer in offers
+            if is_wanted(offer.gain, offer.ms) and offer.gain > _CURE * sum(noise.get(each, 0) for each in offer.removed)
+            for tensor in offer.removed
+        }
+        if is_noisy:
+            offers += timed(offer for offer in self._splits(base) if cured.isdisjoint(offer[1]))
+        if is_asked or base.noise > _NOISE_FOR_FP16:
+            offers += timed(self._unroundings(base.upgrades, noise))
+        return sorted(offers, key=lambda offer: -offer.bargain)
+
+    def _restructurings(self, now: Upgrades, noise: _Noise, *, with_gates: bool) -> Iterator[tuple[Upgrades, _Noise]]:
         layers = {
             (index, layer): names
             for index, (part, selector) in enumerate(zip(self._plan.dla_graphs, self._selectors, strict=True))
@@ -156,9 +233,13 @@ class Ladder:
                 {key: noise.get(key, 0) - after.get(key, 0) for key in keys},
             )
 
-    def _unroundings(
-        self, now: Upgrades, noise: dict[tuple[int, str], float]
-    ) -> Iterator[tuple[Upgrades, dict[tuple[int, str], float]]]:
+    def _splits(self, base: Rung) -> Iterator[tuple[Upgrades, _Noise]]:
+        for index, (splits, unsplit) in enumerate(self._channel_noise(base.upgrades) if "cle" in self._method else ()):
+            for copies, removed in splits.further(unsplit, _LEAST_SHARE_TO_SPLIT * base.noise):
+                upgrade = Upgrades(copies=frozenset((index, *layer) for layer in copies.items()))
+                yield upgrade, {(index, name): noise for name, noise in removed.items()}
+
+    def _unroundings(self, now: Upgrades, noise: _Noise) -> Iterator[tuple[Upgrades, _Noise]]:
         left = {key: fp16 - now.fp16 for key, fp16 in self._unrounding.items() if key in noise and not fp16 <= now.fp16}
         for fp16 in dict.fromkeys(left.values()):
             yield Upgrades(fp16), {key: noise[key] for key, needed in left.items() if needed <= fp16}

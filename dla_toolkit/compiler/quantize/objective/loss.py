@@ -38,6 +38,8 @@ class Objective:
         self.names = list(dict.fromkeys([*read, *ends]))
         self._bindings = {binding.name: binding for part in plan.dla_graphs for binding in part.outputs}
         self._least = least
+        self.reads_maps = self.is_sparse or any(weighting.channel_axis(seen[0][name].shape) for name in real)
+        """Whether the results have many cells, as against one row of scores or features for a sample."""
 
     @property
     def is_sparse(self) -> bool:

@@ -118,7 +118,7 @@ class _UnknownHead:
     """Any maps or tables with probabilities in them. A channel whose probabilities are mostly faint marks objects."""
 
     def __init__(self, seen: Sequence[Mapping[str, Array]], probabilities: Collection[str]) -> None:
-        self._axes = {name: axis for name, x in seen[0].items() if (axis := _channel_axis(x.shape)) is not None}
+        self._axes = {name: axis for name, x in seen[0].items() if (axis := channel_axis(x.shape)) is not None}
         self._is_probability, self._marks = {}, {}
         cells = {}
         for name in self._axes:
@@ -162,7 +162,7 @@ class _UnknownHead:
         return weights
 
 
-def _channel_axis(shape: Sequence[int]) -> int | None:
+def channel_axis(shape: Sequence[int]) -> int | None:
     """The second axis or the last, whichever is shorter, but for square maps. None if there are too few cells."""
     if len(shape) < 3:
         return None

@@ -31,13 +31,24 @@ from dla_toolkit.types import Array, Feeds
 
 _POSITIONS_PER_INPUT = 16
 _LEAST_POSITIONS, _MOST_POSITIONS = 8192, 16384
+_POSITIONS_FOR_MAPS = 32768
 _MOST_PATCH_VALUES = 1 << 26
 _EVEN_SHARE = 0.25  # Of the fit, spread over all positions whatever their importance.
 _RARELY_PASSING = 0.01  # A channel that passes less than this share of its results keeps most of its bias.
 _GATE_STEEPNESS = 7.0
 _SPARSE_SHARE = 0.25
-# On smaller maps, what is learnt from a few dozen pictures does not carry over. A detector's hold several objects.
-_LEAST_MAP_TO_FIT, _LEAST_WEIGHTED_MAP_TO_FIT = 28 * 28, 7 * 7
+# On smaller maps, what is learnt from a few dozen pictures does not carry over. That is less so where
+# the results are maps too, since each place then has something of its own to show.
+_LEAST_MAP_TO_FIT, _LEAST_MAP_TO_FIT_FOR_MAPS = 28 * 28, 7 * 7
+
+
+class FitData(NamedTuple):
+    """The samples that weights are fitted on, and what the task reads of them."""
+
+    samples: Sequence[Feeds] = ()
+    reads_maps: bool = False
+    importance: Mapping[str, Sequence[Array]] = {}
+    """By a layer's name, a map of its result's positions for each sample."""
 
 
 class Rounded(NamedTuple):
@@ -56,6 +67,10 @@ class Rounded(NamedTuple):
             weights = dead_channels.with_whole_multipliers(weights, axis, self.bias, input_scale, output_scale)
         return Rounded(weights, dead_channels.nearest_stored_bias(self.bias, weights, input_scale))
 
+    def moved(self, offsets: Array | None) -> "Rounded":
+        """With these added to the bias."""
+        return self if offsets is None else Rounded(self.weights, offsets + (0 if self.bias is None else self.bias))
+
     def constants(self) -> dict[int, Array]:
         return {1: self.weights.real} if self.bias is None else {1: self.weights.real, 2: self.bias}
 
@@ -68,20 +83,26 @@ def int8_convolutions(part: DlaGraph) -> list[ir.Node]:
     ]
 
 
-def is_reconstructible(node: ir.Node, is_weighted: bool) -> bool:
+def is_reconstructible(node: ir.Node, reads_maps: bool) -> bool:
     """On a small map only the bias is fitted, and only if no activation follows: one would ignore most places."""
     if node.op_type != "Conv" or np.mean(np.asarray(constant(node.inputs[1])) == 0) >= _SPARSE_SHARE:
         return False
     is_linear = bool(np.isinf(relevant_interval(node.outputs[0])).all())
-    return _is_large(node, is_weighted) or (is_linear and _map_size(node) > 1)
+    return _is_large(node, reads_maps) or (is_linear and _map_size(node) > 1)
 
 
-def _is_large(node: ir.Node, is_weighted: bool) -> bool:
-    return _map_size(node) >= (_LEAST_WEIGHTED_MAP_TO_FIT if is_weighted else _LEAST_MAP_TO_FIT)
+def _is_large(node: ir.Node, reads_maps: bool) -> bool:
+    return _map_size(node) >= (_LEAST_MAP_TO_FIT_FOR_MAPS if reads_maps else _LEAST_MAP_TO_FIT)
 
 
 def _map_size(node: ir.Node) -> int:
     return math.prod(dims(node.outputs[0])[2:])
+
+
+def bias_of(node: ir.Node) -> Array:
+    """A convolution's bias, or zeros if it has none."""
+    bias = constant(optional_input(node, 2))
+    return np.zeros(dims(node.outputs[0])[1], np.float32) if bias is None else bias
 
 
 def round_to_nearest(node: ir.Node) -> Rounded:
@@ -93,20 +114,17 @@ def round_all(
     plan: Plan,
     scales: Mapping[ir.Value, float],
     method: WeightMethod,
-    samples: Sequence[Feeds],
-    importance: Mapping[str, Sequence[Array]] = {},
+    data: FitData,
+    dithers: Mapping[ir.Node, Array] = {},
 ) -> dict[ir.Node, Rounded]:
-    """Rounds every INT8 convolution. Unlike a PlanRunner it takes all samples through one step before the next.
-
-    `importance` has, by a layer's name, a map of its result's positions for each sample.
-    """
+    """Rounds every INT8 convolution. Unlike a PlanRunner it takes all samples through one step before the next."""
     wanted = {node for part in plan.dla_graphs for node in int8_convolutions(part)}
     if method == "nearest":
-        return {node: round_to_nearest(node).bounded(node, scales) for node in wanted}
-    fitted = {node for node in wanted if method == "reconstruction" and is_reconstructible(node, bool(importance))}
+        return {node: round_to_nearest(node).moved(dithers.get(node)).bounded(node, scales) for node in wanted}
+    fitted = {node for node in wanted if method == "reconstruction" and is_reconstructible(node, data.reads_maps)}
     steps = steps_of(plan, by_layer=True)
     last_reader = {key: step for step in steps for key in (*step.outputs, *step.inputs)}
-    exact: dict[Key, list[Array]] = {name: [feeds[name] for feeds in samples] for name in samples[0]}
+    exact: dict[Key, list[Array]] = {name: [feeds[name] for feeds in data.samples] for name in data.samples[0]}
     actual = dict(exact)
     rounded: dict[ir.Node, Rounded] = {}
     for step in track(steps, "Rounding weights"):
@@ -119,8 +137,8 @@ def round_all(
         if step.node and step.node in wanted:
             source = operand(step.node)
             targets = exact[step.outputs[0]] if step.node in fitted else None
-            layer = round_layer(step.node, actual[source], targets, scales[source], importance.get(name_of(step.node)))
-            rounded[step.node] = layer.bounded(step.node, scales)
+            layer = round_layer(step.node, actual[source], targets, scales[source], data)
+            rounded[step.node] = layer.moved(dithers.get(step.node)).bounded(step.node, scales)
         if len(rounded) == len(wanted):
             break
         run = node_session(step.node, rounded[step.node].constants()) if step.node and step.node in rounded else load()
@@ -149,11 +167,10 @@ def round_layer(
     inputs: Sequence[Array],
     targets: Sequence[Array] | None,
     input_scale: float,
-    importance: Sequence[Array] | None = None,
+    data: FitData,
 ) -> Rounded:
     """The weights and bias with which `inputs` give results nearest to `targets`, or else to the float layer's."""
-    weights, nearest = np.asarray(constant(node.inputs[1])), round_to_nearest(node)
-    bias = np.zeros(dims(node.outputs[0])[1], np.float32) if nearest.bias is None else nearest.bias
+    weights, nearest, bias = np.asarray(constant(node.inputs[1])), round_to_nearest(node), bias_of(node)
     if np.allclose(nearest.weights.real, weights, rtol=1e-6, atol=0):
         return nearest  # Layers that only move or average values stay exact, and so do weights from QAT.
     if node.op_type != "Conv" or weights.ndim != 4:
@@ -161,7 +178,7 @@ def round_layer(
         return Rounded(nearest.weights, bias + channel_rows(run([np.mean(inputs, axis=0)])[0]).mean(axis=1))
     groups = attribute(node, "group")
     matrix = weights.reshape(groups, len(weights) // groups, -1)
-    places, shares = _random_places(node, len(inputs), importance)
+    places, shares = _random_places(node, len(inputs), data)
     patches = _patches(node, inputs, places).reshape(groups, matrix.shape[2], -1)
     residual = np.zeros((*matrix.shape[:2], patches.shape[2]), np.float32)
     mean_patch, effective = (patches @ shares)[..., None], 1 / float(shares @ shares)
@@ -172,7 +189,7 @@ def round_layer(
         passing = _passing(node, np.maximum(wanted, wanted - errors)).reshape(residual.shape)
         errors, seen = errors.reshape(residual.shape), (passing @ shares)[..., None] + _RARELY_PASSING
         offset = ((errors * passing) @ shares)[..., None] / seen
-        if _is_large(node, bool(importance)):
+        if _is_large(node, data.reads_maps):
             residual = (errors - offset) * passing * (roots / np.sqrt(seen))
     patches -= mean_patch
     result = gptq_weights(weights, patches * roots, residual, input_scale, effective, is_fit=bool(targets))
@@ -192,13 +209,14 @@ def _passing(node: ir.Node, results: Array) -> Array:
     return np.asarray(0.5 + 0.5 * np.tanh(results * (_GATE_STEEPNESS / np.maximum(-lows, 1e-12))), np.float32)
 
 
-def _random_places(node: ir.Node, samples: int, importance: Sequence[Array] | None) -> tuple[list[Array], Array]:
+def _random_places(node: ir.Node, samples: int, data: FitData) -> tuple[list[Array], Array]:
     """For each sample, some positions of the output, drawn by importance; and each one's share in the fit."""
     batch, _, height, width = dims(node.outputs[0])
     inputs, available = math.prod(dims(node.inputs[1])[1:]), batch * height * width
     wanted = np.clip(_POSITIONS_PER_INPUT * inputs, _LEAST_POSITIONS, _MOST_POSITIONS)
-    wanted = min(wanted, _MOST_PATCH_VALUES // (inputs * attribute(node, "group")))
+    wanted = min(_POSITIONS_FOR_MAPS if data.reads_maps else wanted, _MOST_PATCH_VALUES // (inputs * attribute(node, "group")))
     shares = np.full((samples, available), 1 / (samples * available))
+    importance = data.importance.get(name_of(node))
     if importance and (maps := np.array(importance[:samples], np.float64)).any():
         shares = _EVEN_SHARE * shares + (1 - _EVEN_SHARE) * maps / maps.sum()
     chances = np.minimum(shares * wanted, 1)
