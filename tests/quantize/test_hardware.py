@@ -16,6 +16,7 @@ from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
 from dla_toolkit.compiler.quantize.equalization.factors import FIXED, can_be_shifted, channel_classes
 from dla_toolkit.compiler.quantize.equalization.restructure import restructured
 from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate
+from dla_toolkit.compiler.quantize.weights.sequential import FitData
 from dla_toolkit.loadable.manifest import Recipe, RecipeFile
 from dla_toolkit.measure import sqnr_db
 from tests.quantize import nets
@@ -91,7 +92,7 @@ def test_any_factors_and_ranges_leave_the_float_model_as_it_was(names, with_head
     )
     candidate = QuantizedCandidate.of(float_plan, [recipe])
     assert error_db(float_plan, candidate.rescaled, data(2)) > 70
-    assert_obeys_the_hardware(candidate.with_weights("nearest", []).as_plan().parts[0])
+    assert_obeys_the_hardware(candidate.with_weights("nearest", FitData()).as_plan().parts[0])
 
 
 @pytest.mark.parametrize("gate", ["Sigmoid", "HardSigmoid"])

@@ -8,7 +8,7 @@ from dla_toolkit.compiler.ir.query import activations, constant, dims, made_by
 from dla_toolkit.compiler.numerics.qdq_insert import nearest_weights
 from dla_toolkit.compiler.quantize.objective.gradients import APPROXIMATE, load_backward
 from dla_toolkit.compiler.quantize.weights.gptq import gptq_weights
-from dla_toolkit.compiler.quantize.weights.sequential import round_layer, round_to_nearest
+from dla_toolkit.compiler.quantize.weights.sequential import FitData, round_layer, round_to_nearest
 from dla_toolkit.compiler.rules.layers import OPERATORS
 from dla_toolkit.measure import plain_sqnr_db
 from tests.quantize import nets
@@ -81,7 +81,7 @@ def test_biases_make_up_for_the_mean_error(transposed):
         np.abs(
             (node_session(node, each.constants())(inputs[:1])[0] - node_session(node)(inputs[:1])[0]).mean((0, 2, 3))
         ).sum()
-        for each in (round_to_nearest(node), round_layer(node, inputs, None, 0.1))
+        for each in (round_to_nearest(node), round_layer(node, inputs, None, 0.1, FitData()))
     ]
     assert mean_errors[1] < mean_errors[0] / 5
 

@@ -23,6 +23,7 @@ from dla_toolkit.compiler.quantize.mixed_precision.constraints import Fp16Constr
 from dla_toolkit.compiler.quantize.mixed_precision.upgrades import Upgrades, estimated_ms
 from dla_toolkit.compiler.quantize.objective.loss import Objective
 from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate, original_name, suit
+from dla_toolkit.compiler.quantize.weights.sequential import FitData
 from dla_toolkit.errors import InputError
 from dla_toolkit.loadable.manifest import Recipe, WeightMethod
 from dla_toolkit.measure import decibels
@@ -103,11 +104,12 @@ def explain(
     count = len(kept) + sum(1 for _ in samples)
     probed, others = kept[:ABLATION_SAMPLES], kept[ABLATION_SAMPLES:]
     # Recipes hold no weights, so they are rounded again, as far as possible on other samples than judge them.
-    candidate = candidate.with_weights(weights, others or probed)
+    fitted = FitData(others or probed, Objective(plan, probed).reads_maps)
+    candidate = candidate.with_weights(weights, fitted)
     errors = Evaluator(plan, probed, ranges).errors_db(candidate.as_plan())
     outputs = {name: ratio_db for name, ratio_db in errors.items() if name not in saturating}
     if weights == "reconstruction":  # Such weights undo earlier layers' errors, so alone they would seem to add some.
-        candidate = candidate.with_weights("gptq", others or probed)
+        candidate = candidate.with_weights("gptq", fitted)
     layers, pinning = _layer_rows(candidate, probed), _Pinning(plan, options, recipes)
     layers[:_MOST_TIMED_PINS] = map(pinning.with_pins, layers[:_MOST_TIMED_PINS])
     return Explanation(count, len(probed), outputs, layers, clipping.rows())
@@ -179,7 +181,8 @@ class _Pinning:
         layers = (Fp16Item(index, name) for index, recipe in parts for name in recipe.fp16_layers)
         edges = (Fp16Item(index, name, is_io=True) for index, recipe in parts for name in recipe.fp16_io)
         restructured = ((index, name) for index, recipe in parts for name in recipe.restructured_layers)
-        self._built = Upgrades(frozenset([*layers, *edges]), frozenset(restructured))
+        copies = ((index, *split) for index, recipe in parts for split in recipe.channel_copies.items())
+        self._built = Upgrades(frozenset([*layers, *edges]), frozenset(restructured), frozenset(copies))
         self._built_ms = self._ms(self._built)
 
     def with_pins(self, row: LayerRow) -> LayerRow:

@@ -206,7 +206,8 @@ class Ladder:
         cured = {
             tensor
             for offer in offers
-            if is_wanted(offer.gain, offer.ms) and offer.gain > _CURE * sum(noise.get(each, 0) for each in offer.removed)
+            if is_wanted(offer.gain, offer.ms)
+            and offer.gain > _CURE * sum(noise.get(each, 0) for each in offer.removed)
             for tensor in offer.removed
         }
         if is_noisy:

@@ -214,7 +214,9 @@ def _random_places(node: ir.Node, samples: int, data: FitData) -> tuple[list[Arr
     batch, _, height, width = dims(node.outputs[0])
     inputs, available = math.prod(dims(node.inputs[1])[1:]), batch * height * width
     wanted = np.clip(_POSITIONS_PER_INPUT * inputs, _LEAST_POSITIONS, _MOST_POSITIONS)
-    wanted = min(_POSITIONS_FOR_MAPS if data.reads_maps else wanted, _MOST_PATCH_VALUES // (inputs * attribute(node, "group")))
+    wanted = min(
+        _POSITIONS_FOR_MAPS if data.reads_maps else wanted, _MOST_PATCH_VALUES // (inputs * attribute(node, "group"))
+    )
     shares = np.full((samples, available), 1 / (samples * available))
     importance = data.importance.get(name_of(node))
     if importance and (maps := np.array(importance[:samples], np.float64)).any():
