@@ -16,6 +16,7 @@ LoadedStep = Callable[[Sequence[Array]], Sequence[Array]]
 """A node or a part that is ready to run: a function from input arrays to output arrays."""
 
 _IR_VERSION = 10
+_FED_VALUES = 1 << 22  # Smaller weights stay in a node's model, where ONNX Runtime lays them out for speed.
 
 
 class OrtSession:
@@ -56,14 +57,19 @@ def node_session(node: ir.Node, constants: Mapping[int, Array] | None = None) ->
     numbers.update(constants or {})
     proto = ir.serde.serialize_node(node)
     proto.input.extend([""] * (max(numbers, default=-1) + 1 - len(proto.input)))
-    initializers = []
-    for index, array in numbers.items():
-        proto.input[index] = f"{proto.output[0]}/constant{index}"
-        initializers.append(onnx.numpy_helper.from_array(np.asarray(array), proto.input[index]))
     data = {query.name_of(value): ir.serde.serialize_value(value) for value in query.activations(node)}
+    inputs, initializers, fed = list(data.values()), [], {}
+    for index, array in numbers.items():
+        proto.input[index] = name = f"{proto.output[0]}/constant{index}"
+        array = np.asarray(array, order="C")
+        if array.dtype == np.float32 and array.size >= _FED_VALUES:
+            fed[name] = array
+            inputs.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, array.shape))
+        else:
+            initializers.append(onnx.numpy_helper.from_array(array, name))
     outputs = [ir.serde.serialize_value(value) for value in node.outputs]
-    graph = onnx.helper.make_graph([proto], "node", list(data.values()), outputs, initializers)
+    graph = onnx.helper.make_graph([proto], "node", inputs, outputs, initializers)
     opsets = [onnx.helper.make_opsetid("", node.version or query.OPSET)]
     model = onnx.helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=opsets)
     session = open_session(model.SerializeToString(), threads=1)
-    return lambda arrays: session.run(None, dict(zip(data, arrays, strict=True)))
+    return lambda arrays: session.run(None, dict(zip(data, arrays, strict=True)) | fed)

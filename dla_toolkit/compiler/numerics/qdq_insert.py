@@ -35,13 +35,16 @@ def output_axis(convolution: ir.Node) -> int:
 
 def weight_scales(weights: Array, axis: int) -> Array:
     others = tuple(other for other in range(weights.ndim) if other != axis)
-    peaks = np.maximum(np.abs(weights).max(axis=others, keepdims=True), _EMPTY_CHANNEL_PEAK)
+    peaks = np.maximum(
+        weights.max(others, keepdims=True, initial=_EMPTY_CHANNEL_PEAK), -weights.min(others, keepdims=True)
+    )
     return np.asarray(peaks, np.float32) / np.float32(MAX_CODE)
 
 
 def nearest_weights(weights: Array, axis: int) -> Weights:
     scales = weight_scales(weights, axis)
-    return Weights(np.rint(weights / scales).astype(np.int8), scales)
+    codes = weights / scales
+    return Weights(np.rint(codes, out=codes).astype(np.int8), scales)
 
 
 def round_tensor(values: Array, scale: float) -> Array:

@@ -134,7 +134,7 @@ class Repair:
                 best_db, best, self.weights = score_db, candidate, method
         assert best is not None
         if may_fit and self._objective.is_sparse:
-            self._cells = FiringCells(self._plan, self._host_logits, self._samples.fitted, self._fit_data.importance)
+            self._cells = FiringCells(self._plan, self._objective, self._host_logits, self._samples.fitted)
         return self._finished(best)
 
     def score_db(self, candidate: QuantizedCandidate) -> float:

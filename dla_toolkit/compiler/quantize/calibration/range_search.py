@@ -45,6 +45,7 @@ _FACTOR_LEVELS = np.array(sorted(range(-4 * STEPS_PER_OCTAVE, 9 * STEPS_PER_OCTA
 _RANGE_MOVES = np.array(sorted(range(-3 * STEPS_PER_OCTAVE, 3 * STEPS_PER_OCTAVE + 1), key=abs))
 _TABLE_LEVELS = np.arange(-13 * STEPS_PER_OCTAVE, 9 * STEPS_PER_OCTAVE)  # From the tensor's peak.
 _ROUNDS = 6
+_HALF_A_BIN, _CROWDED_BIN = 1.0625, 0.05
 _OUTPUT_HEADROOM = 1.1
 _CLIPPING_WEIGHT = 3.0  # Clipped values come in clusters and err on one side, so their errors add up more than noise.
 _LEAST_SENSITIVITY = 0.01  # Of the tensor's mean. A saturated channel has no gradient, and yet matters.
@@ -77,7 +78,12 @@ class RangeCosts:
         usual = np.minimum(sensitivity.mean(), (sensitivity * powers).mean() / powers)
         sensitivity = sensitivity + _LEAST_SENSITIVITY * usual
         counts = stats.counts[:, 1:]
-        clipped = counts @ np.square(np.maximum(BIN_CENTRES[1:, None] - ranges, 0), dtype=np.float32)
+        # A flat background puts much of a channel into one bin, and perhaps at its upper edge.
+        crowded = np.where(counts > _CROWDED_BIN * counts.sum(axis=1, keepdims=True), counts, 0)
+        clipped = sum(
+            part @ np.square(np.maximum(values[1:, None] - ranges, 0), dtype=np.float32)
+            for part, values in ((counts - crowded, BIN_CENTRES), (crowded, BIN_CENTRES * _HALF_A_BIN))
+        )
         clipped = np.where(ranges < stats.peaks[:, None], clipped / np.maximum(counts.sum(axis=1)[:, None], 1), 0)
         clipped = sensitivity[:, None] * clipped
         if (measured := found.clipping.get(name_of(value))) is not None:

@@ -4,7 +4,7 @@ It is the Gauss-Newton diagonal, estimated with random signs after Hutchinson, 1
 Trace of the Influence Matrix for Laplacian Smoothing Splines". Ours probes the outputs, so it needs no labels.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,7 +40,25 @@ class Sensitivity:
 
 def sensitivities(plan: Plan, objective: Objective, samples: Sequence[Feeds]) -> list[Sensitivity]:
     """One for each DLA part. Where only a few cells are read, each sample tells little, so all are used."""
-    nodes = [node for node in plan.nodes if node in objective.differentiated]
+    return _measured([node for node in plan.nodes if node in objective.differentiated], plan, objective, samples)
+
+
+def importance_of(
+    layers: Collection[ir.Node], plan: Plan, objective: Objective, samples: Sequence[Feeds]
+) -> dict[str, list[Array]]:
+    """The `places` of a few late layers, for which the gradients need not go further back."""
+    nodes, reached = [], set[str]()
+    for node in plan.nodes:
+        if node in layers or not reached.isdisjoint(map(query.name_of, query.activations(node))):
+            reached.update(map(query.name_of, node.outputs))
+            nodes.append(node)
+    found = _measured([node for node in nodes if node in objective.differentiated], plan, objective, samples)
+    return {name: maps for each in found for name, maps in each.places.items()}
+
+
+def _measured(
+    nodes: Sequence[ir.Node], plan: Plan, objective: Objective, samples: Sequence[Feeds]
+) -> list[Sensitivity]:
     values = (value for node in nodes for value in (*query.activations(node), *node.outputs))
     runner = PlanRunner(plan, [*objective.names, *map(query.name_of, values)])  # Not all have a gradient behind them.
     backward = _BackwardPass(plan, nodes)
@@ -103,7 +121,7 @@ class _BackwardPass:
         for binding, value in zip(part.outputs, graph.outputs, strict=True):
             if binding.name in gradients:
                 gradients[value] = binding.to_nchw(gradients.pop(binding.name))
-        for node in reversed(graph):
+        for node in (node for node in reversed(graph) if node in self._backwards):
             arriving = list(map(finish, node.outputs))
             if is_sparse and node.op_type == "Conv":
                 rows = channel_rows(arriving[0])

@@ -1,9 +1,11 @@
 """Removes the shift in confidence. Noise in the layers before a head lowers the logits of just the cells that fire.
 
 On those cells the INT8 logits are regressed on the float ones, and the last convolution's scales and biases undo the
-line that is found. Its codes stay as they are.
+line that is found. Its codes stay as they are. The samples that the weights were fitted on show only half of the shift,
+so the line is fitted on their mirror images, which are as good as unseen.
 """
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,7 +17,13 @@ from dla_toolkit.compiler.ir.query import dims, made_by, name_of, sole_consumer
 from dla_toolkit.compiler.numerics.qdq_insert import Weights
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.calibration.observers import channel_rows
+from dla_toolkit.compiler.quantize.calibration.sensitivity import importance_of
+from dla_toolkit.compiler.quantize.objective.loss import Objective
 from dla_toolkit.compiler.quantize.weights.sequential import Rounded
+from dla_toolkit.data.resizing import ImageShape
+from dla_toolkit.errors import InputError
+from dla_toolkit.loadable.manifest import Interface
+from dla_toolkit.tasks.cells import sigmoid
 from dla_toolkit.types import Array, Feeds
 
 _FIRING = (-3.0, 6.0)  # Logits. Higher ones may saturate.
@@ -51,24 +59,21 @@ class FiringCells:
     """Where the float plan's scores fire, by the name of the convolution's result that holds their logits."""
 
     def __init__(
-        self,
-        plan: Plan,
-        host_logits: Mapping[str, Array],
-        samples: Sequence[Feeds],
-        importance: Mapping[str, Sequence[Array]],
+        self, plan: Plan, objective: Objective, host_logits: Mapping[str, Array], fitted: Sequence[Feeds]
     ) -> None:
         """`host_logits` tells which channels of the DLA's outputs the host's Sigmoids read."""
-        self._samples = samples
+        self._samples = samples = _mirrored(fitted, plan.interface)
         self._bindings = {binding.name: binding for part in plan.dla_graphs for binding in part.outputs}
         heads = list(_heads(plan, host_logits))
         self.layers = {name_of(value): name_of(node) for node, value, _ in heads}
+        importance = importance_of([node for node, _, _ in heads], plan, objective, samples) if heads else {}
         self._cells: dict[str, list[_Cells]] = {name: [] for name in self.layers}
         means = {name: np.zeros(1) for name in self.layers}
         for index, logits in enumerate(self._logits(plan)):
             for node, value, is_logit in heads:
                 rows = logits[name := name_of(value)]
                 channels, places = at = np.nonzero(is_logit[:, None] & (rows > _FIRING[0]) & (rows < _FIRING[1]))
-                weights = importance[name_of(node)][index][places] / (1 + np.exp(-rows[at]))
+                weights = importance[name_of(node)][index][places] * sigmoid(rows[at])
                 self._cells[name].append(_Cells(channels, places, rows[at], weights))
                 means[name] = means[name] + rows.mean(axis=1) / len(samples)
         self._is_score = {name_of(v): is_logit & (means[name_of(v)] < _MOST_USUAL_LOGIT) for _, v, is_logit in heads}
@@ -95,11 +100,20 @@ class FiringCells:
             yield {name: channel_rows(each) for name, each in maps.items()}
 
 
+def _mirrored(samples: Sequence[Feeds], interface: Interface) -> list[Feeds]:
+    """The samples with left and right swapped in each input that is a picture."""
+    axes = {}
+    for tensor in interface.inputs:
+        with contextlib.suppress(InputError):
+            axes[tensor.name] = -2 if ImageShape.of(tensor).channels_last else -1
+    return [{name: np.flip(x, axes[name]) if name in axes else x for name, x in feeds.items()} for feeds in samples]
+
+
 def _heads(plan: Plan, host_logits: Mapping[str, Array]) -> Iterator[tuple[ir.Node, ir.Value, Array]]:
     """The convolutions with channels that only Sigmoids read, and no convolution after those."""
     for node in plan.dla_nodes:
         value = node.outputs[0]
-        if made_by(value, "Conv") and (sigmoid := sole_consumer(value, "Sigmoid")) and _is_last(sigmoid):
+        if made_by(value, "Conv") and (reader := sole_consumer(value, "Sigmoid")) and _is_last(reader):
             yield node, value, np.ones(dims(value)[1], bool)
         elif name_of(value) in host_logits and host_logits[name_of(value)].any():
             yield node, value, host_logits[name_of(value)]

@@ -31,33 +31,32 @@ def gptq_weights(
     (groups, inputs, _), positions = patches.shape, positions or patches.shape[2]
     scales = weight_scales(weights, 0)
     unit = scales.reshape(groups, -1, 1)
-    exact = weights.reshape(groups, -1, inputs) / unit
-    lowest, highest = _allowed_codes(exact)
+    matrix = weights.reshape(groups, -1, inputs)
+    largest = np.abs(matrix).argmax(axis=-1)[:, None]
     powers = np.einsum("gip,gip->gi", patches, patches)
     damping = powers.mean(axis=1) * (
         _DAMPING + (_DAMPING_FOR_A_FIT if is_fit else _DAMPING_FOR_FEW_POSITIONS) * inputs / positions
     )
     damping = damping + positions * input_scale**2 / 12  # The inputs' own rounding noise.
-    codes, residual = np.empty_like(exact), residual / unit
+    codes, residual = np.empty(matrix.shape, np.int8), residual / unit
     ends = np.linspace(0, inputs, ceil_div(inputs, _MOST_INPUTS_AT_ONCE) + 1).astype(int)
     for piece in map(slice, ends, ends[1:]):
         at = piece.start + np.argsort(powers[:, piece].sum(axis=0))  # Rounding goes from the last: the strongest.
         x = patches[:, at]
         hessian = (x @ x.transpose(0, 2, 1)).astype(np.float64) + damping[:, None, None] * np.eye(len(at))
         cholesky = np.linalg.cholesky(hessian).astype(np.float32)
-        given, *limits = (np.ascontiguousarray(a[..., at].transpose(0, 2, 1)) for a in (exact, lowest, highest))
+        given = np.ascontiguousarray((matrix[..., at] / unit).transpose(0, 2, 1))
+        limits = _allowed_codes(given, at[:, None] == largest)
         rhs = _solve_lower(cholesky, x @ residual.transpose(0, 2, 1)) if residual.any() else np.zeros_like(given)
         codes[..., at] = _round_in_turn(given, rhs, cholesky, *limits).transpose(0, 2, 1)
         if piece.stop < inputs:
-            residual -= (codes[..., piece] - exact[..., piece]) @ patches[:, piece]
-    return Weights(codes.reshape(weights.shape).astype(np.int8), scales)
+            residual -= (codes[..., piece] - matrix[..., piece] / unit) @ patches[:, piece]
+    return Weights(codes.reshape(weights.shape), scales)
 
 
-def _allowed_codes(exact: Array) -> tuple[Array, Array]:
+def _allowed_codes(exact: Array, is_largest: Array) -> tuple[Array, Array]:
     """Each channel's largest weight keeps its code, which fixes the scale. Zeros stay, which keeps sparsity."""
-    fixed = exact == 0
-    np.put_along_axis(fixed, np.abs(exact).argmax(axis=-1, keepdims=True), True, axis=-1)
-    nearest = np.rint(exact).astype(np.int8)
+    fixed, nearest = is_largest | (exact == 0), np.rint(exact).astype(np.int8)
     return np.where(fixed, nearest, np.int8(-MAX_CODE)), np.where(fixed, nearest, np.int8(MAX_CODE))
 
 

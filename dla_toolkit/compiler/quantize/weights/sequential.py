@@ -171,7 +171,8 @@ def round_layer(
 ) -> Rounded:
     """The weights and bias with which `inputs` give results nearest to `targets`, or else to the float layer's."""
     weights, nearest, bias = np.asarray(constant(node.inputs[1])), round_to_nearest(node), bias_of(node)
-    if np.allclose(nearest.weights.real, weights, rtol=1e-6, atol=0):
+    rows = zip(nearest.weights.codes, np.broadcast_to(nearest.weights.scales, weights.shape), weights, strict=True)
+    if all(np.allclose(codes * scales, row, rtol=1e-6, atol=0) for codes, scales, row in rows):
         return nearest  # Layers that only move or average values stay exact, and so do weights from QAT.
     if node.op_type != "Conv" or weights.ndim != 4:
         run = node_session(node, {1: weights - nearest.weights.real, 2: np.zeros_like(bias)})
@@ -193,7 +194,8 @@ def round_layer(
             residual = (errors - offset) * passing * (roots / np.sqrt(seen))
     patches -= mean_patch
     result = gptq_weights(weights, patches * roots, residual, input_scale, effective, is_fit=bool(targets))
-    change = result.real.reshape(matrix.shape) - matrix
+    change = result.real.reshape(matrix.shape)
+    change -= matrix
     if targets:
         offset -= (((change @ patches) * passing) @ shares)[..., None] / seen
     return Rounded(result, bias + (offset - change @ mean_patch).ravel())
