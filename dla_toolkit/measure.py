@@ -28,6 +28,7 @@ _UNLIKE_RANGE_RATIO = 8.0
 _MIN_VALUES_FOR_RANGE = 16  # Slices of fewer, in one sample, differ in range by chance.
 _MIN_VALUES_FOR_MEAN = 4
 _CONSTANT_VARIANCE_RATIO = 1e-12
+_SMOOTH_STEP = 0.5  # Between the means of neighbouring slices, as a share of the spread of all their means.
 _LONGEST_PROFILED_AXIS = 4096
 _LEAST_SWING = 2.0**-7  # As a share of the values' size. A smaller swing is lost in any 8 or 16 bits.
 
@@ -42,6 +43,8 @@ class _Sums:
     noise: Floats
     zeros: Floats
     peak: Floats
+    shares_mean: bool = False
+    """Whether the slices are a map's rows or columns. A slope across those is signal, and no offset of each."""
 
     @classmethod
     def of(cls, signal: Floats, error: Floats, zeros: Array | None) -> "_Sums":
@@ -68,7 +71,8 @@ class _Sums:
         """Power about each slice's mean. A constant has none, and is measured by its size instead."""
         if self.count < _MIN_VALUES_FOR_MEAN:
             return self.power
-        variance = self.power - self.total**2 / self.count
+        mean = (self.total.mean() if self.shares_mean else self.total) / self.count
+        variance = self.power - mean * (2 * self.total - self.count * mean)
         return variance if variance.sum() > _CONSTANT_VARIANCE_RATIO * self.power.sum() else self.power
 
     def by_range(self) -> list[Array]:
@@ -80,8 +84,11 @@ class _Sums:
         return list(np.split(order, jumps))
 
     def groups(self) -> Iterator["_Sums"]:
+        """The sums for each group of slices of like range."""
+        is_smooth = np.abs(np.diff(self.total)).max(initial=0) < _SMOOTH_STEP * self.total.std()
         for at in self.by_range():
-            yield _Sums(self.count, self.total[at], self.power[at], self.noise[at], self.zeros[at], self.peak[at])
+            parts = self.total[at], self.power[at], self.noise[at], self.zeros[at], self.peak[at]
+            yield _Sums(self.count, *parts, shares_mean=bool(is_smooth))
 
 
 class ErrorMeter:

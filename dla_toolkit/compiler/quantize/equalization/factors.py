@@ -24,12 +24,12 @@ RESCALED = "/rescaled"
 """Ends the name of a tensor that is stored multiplied by factors, so that no scale for it is taken for the original."""
 FIXED = 0
 """The class of the channels that must keep their true values."""
-Link = tuple[Array, Array]
+ChannelPairs = tuple[Array, Array]
 """Pairs of channels that belong to one class."""
 
 
 def channel_classes(
-    part: DlaGraph, links_of: Callable[[ir.Node, Mapping[ir.Value, Array], bool], Iterator[Link]] | None = None
+    part: DlaGraph, links_of: Callable[[ir.Node, Mapping[ir.Value, Array], bool], Iterator[ChannelPairs]] | None = None
 ) -> dict[ir.Value, Array]:
     """A number for each channel of each tensor, the same for those that are linked: by default, by a shared factor."""
     graph = part.model.graph
@@ -49,11 +49,11 @@ def channel_classes(
     return {value: classes[slots[value]] for value in tensors(graph)}
 
 
-def fixed(channels: Array) -> Link:
+def fixed(channels: Array) -> ChannelPairs:
     return channels, np.full_like(channels, FIXED)
 
 
-def _links(node: ir.Node, slots: Mapping[ir.Value, Array], in_int8: bool) -> Iterator[Link]:
+def _links(node: ir.Node, slots: Mapping[ir.Value, Array], in_int8: bool) -> Iterator[ChannelPairs]:
     if absorbs_factors(node):
         return
     data, result = query.activations(node), slots[node.outputs[0]]

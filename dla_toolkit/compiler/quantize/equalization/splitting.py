@@ -18,7 +18,13 @@ from dla_toolkit.compiler.ir.ops import ALWAYS_FP16, DLA_ARITHMETIC, KEEPS_FACTO
 from dla_toolkit.compiler.numerics.int8_model import int8_policy, result_of
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.quantize.bounds import diagonal_of
-from dla_toolkit.compiler.quantize.equalization.factors import FIXED, Link, absorbs_factors, channel_classes, fixed
+from dla_toolkit.compiler.quantize.equalization.factors import (
+    FIXED,
+    ChannelPairs,
+    absorbs_factors,
+    channel_classes,
+    fixed,
+)
 from dla_toolkit.compiler.quantize.equalization.restructure import diagonal_weights
 from dla_toolkit.compiler.timing.layers import channels_in_an_atom
 from dla_toolkit.types import Array
@@ -41,7 +47,7 @@ def _is_depthwise(node: ir.Node) -> bool:
     return node.op_type == "Conv" and absorbs_factors(node) and query.dims(node.inputs[1])[1] == 1
 
 
-def _links(node: ir.Node, slots: Mapping[ir.Value, Array], in_int8: bool) -> Iterator[Link]:
+def _links(node: ir.Node, slots: Mapping[ir.Value, Array], in_int8: bool) -> Iterator[ChannelPairs]:
     """A dense convolution makes and reads any number of copies. Other layers can at most pass them on."""
     data, result = query.activations(node), slots[node.outputs[0]]
     if in_int8 and _is_dense(node):

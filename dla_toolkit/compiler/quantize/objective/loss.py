@@ -28,9 +28,8 @@ class Objective:
         seen = [{name: tensors[name] for name in decisive} for tensors in map(run, samples[:_SAMPLES_TO_KNOW_A_HEAD])]
         real = [name for name in decisive if _is_real_and_fixed([each[name] for each in seen])]
         probabilities = {name for name in real if least[name]}
-        self._head = weighting.weighting_for(
-            plan.interface.task, [{n: each[n] for n in real} for each in seen], probabilities
-        )
+        first, later = [{name: each[name] for name in real} for each in seen], map(run, samples[len(seen) :])
+        self._head = weighting.weighting_for(plan.interface.task, first, later, probabilities)
         # A classifier's Softmax would hide the classes that these samples do not show, so its logits are read.
         read = [name for name in real if name not in probabilities or name in self._head.names]
         self.differentiated, ends = _reach(plan, read)

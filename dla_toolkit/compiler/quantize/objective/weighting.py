@@ -4,8 +4,9 @@ A probability's error is weighed by its Fisher information, which is large where
 predicts, such as a box, matters as far as that cell fires. So a background that nobody reads counts for little.
 """
 
+import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -36,15 +37,19 @@ class Weighting(Protocol):
 
 
 def weighting_for(
-    task: TaskSpec | None, seen: Sequence[Mapping[str, Array]], probabilities: Collection[str]
+    task: TaskSpec | None,
+    seen: Sequence[Mapping[str, Array]],
+    later: Iterable[Mapping[str, Array]],
+    probabilities: Collection[str],
 ) -> Weighting:
     """The weighting of errors that suits the task.
 
-    `seen` has a few samples' real results. The graph shows that those in `probabilities` hold some.
+    `seen` has a few samples' real results, and `later` gives the others'. The graph shows that the tensors in
+    `probabilities` hold some.
     """
     if task and task.is_detector and not task.selects and task.outputs[0] in seen[0]:
         return _Detector(task)
-    return _UnknownHead(seen, probabilities)
+    return _UnknownHead(seen, later, probabilities)
 
 
 def even_weights(values: Array, working_range: float) -> Array:
@@ -117,7 +122,9 @@ class _Detector:
 class _UnknownHead:
     """Any maps or tables with probabilities in them. A channel whose probabilities are mostly faint marks objects."""
 
-    def __init__(self, seen: Sequence[Mapping[str, Array]], probabilities: Collection[str]) -> None:
+    def __init__(
+        self, seen: Sequence[Mapping[str, Array]], later: Iterable[Mapping[str, Array]], probabilities: Collection[str]
+    ) -> None:
         self._axes = {name: axis for name, x in seen[0].items() if (axis := channel_axis(x.shape)) is not None}
         self._is_probability, self._marks = {}, {}
         cells = {}
@@ -127,8 +134,14 @@ class _UnknownHead:
             is_probability = (name in probabilities) & (table.min(axis=(0, 1)) >= 0) & (table.max(axis=(0, 1)) <= 1)
             self._is_probability[name] = is_probability
             self._marks[name] = is_probability & (table.mean(axis=(0, 1)) < _FAINT)
+        if any(map(np.any, self._marks.values())) and not any(map(self._fires, itertools.chain(seen, later))):
+            # Channels that are always silent must not decide where the others matter.
+            self._marks = {name: np.zeros_like(marks) for name, marks in self._marks.items()}
         marked = {cells[name] for name, marks in self._marks.items() if marks.any()}
         self.names = [name for name in self._axes if self._is_probability[name].any() or cells[name] in marked]
+
+    def _fires(self, results: Mapping[str, Array]) -> bool:
+        return any((self._table(name, results[name])[..., marks] > _FAINT).any() for name, marks in self._marks.items())
 
     def _table(self, name: str, values: Array) -> Array:
         """As batch x cells x channels."""
