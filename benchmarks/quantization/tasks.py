@@ -59,7 +59,7 @@ TUNED_ON = {
     "YOLOv5n": Case("yolov5n.onnx", {"preprocess": "yolo"}, is_labelled=True),
     "YOLOv5n at 320": Case("yolov5n_320.onnx", {"preprocess": "yolo"}, is_labelled=True),
     "YOLOX-nano": Case("yolox_nano.onnx", {"preprocess": "yolox"}, is_labelled=True),
-    "TCMonoDepth": Case("tcmonodepth_tcsmallnet_192x320.onnx", {"preprocess": "raw", "accept_loss": True}),
+    "TCMonoDepth": Case("tcmonodepth_tcsmallnet_192x320.onnx", {"preprocess": "raw"}),
 }
 KEPT_OUT = {
     "FastestDet": Case(

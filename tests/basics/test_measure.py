@@ -132,3 +132,13 @@ def test_one_ruined_sample_is_not_hidden_by_the_others_but_a_blank_one_is_no_fau
     assert errors.shortfall(6, 0) == ""
     errors.add(signal[1], -signal[1])
     assert "worst sample" in errors.shortfall(6, 0)
+
+
+def test_a_slope_across_a_map_is_signal_but_the_offsets_of_channels_are_not():
+    random = np.random.default_rng(0)
+    noise, detail = random.normal(0, 1, (2, 1, 1, 64, 64))
+    slope = np.linspace(10, 50, 64)[:, None]
+    for rows, due in ((slope, 10 * np.log10(1 + slope.var())), (random.permutation(slope), 0)):
+        assert sqnr_db(rows + detail, rows + detail + noise) == pytest.approx(due, abs=0.3)
+    halves = np.repeat([30, 50], 32)[:, None]
+    assert sqnr_db(halves + detail, halves + detail + noise) == pytest.approx(0, abs=0.3)

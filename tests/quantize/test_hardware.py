@@ -72,7 +72,7 @@ def test_random_chains(names, repair, with_head):
 
 
 @given(st.lists(st.sampled_from(list(BLOCKS)), min_size=1, max_size=3), st.booleans(), st.integers(0, 99))
-def test_any_factors_and_ranges_leave_the_float_model_as_it_was(names, with_head, seed):
+def test_any_factors_ranges_and_copies_leave_the_float_model_as_it_was(names, with_head, seed):
     float_plan = nets.float_plan(chain(names, seed, with_head))
     random, part, fp16_gates = np.random.default_rng(seed), float_plan.parts[0], seed % 3 == 1
     layers = tuple(node.name for node in part.model.graph if random.random() < 0.5)
@@ -89,6 +89,11 @@ def test_any_factors_and_ranges_leave_the_float_model_as_it_was(names, with_head
         activation_shifts={v.name: 0.2 for v in stored_as_int8(changed) if can_be_shifted(v)},
         fuse_conv_add=False,
         fp16_gates=fp16_gates,
+        channel_copies={
+            node.name: random.integers(1, 4, dims(node.outputs[0])[1], np.uint8).tobytes()
+            for node in part.model.graph
+            if node.op_type == "Conv" and node.attributes.get_int("group", 1) == 1 and random.random() < 0.5
+        },
     )
     candidate = QuantizedCandidate.of(float_plan, [recipe])
     assert error_db(float_plan, candidate.rescaled, data(2)) > 70

@@ -6,10 +6,12 @@ import pytest
 from dla_toolkit.compiler.execute.session import node_session
 from dla_toolkit.compiler.ir.query import activations, constant, dims, made_by
 from dla_toolkit.compiler.numerics.qdq_insert import nearest_weights
+from dla_toolkit.compiler.quantize.equalization.factors import from_levels
 from dla_toolkit.compiler.quantize.objective.gradients import APPROXIMATE, load_backward
 from dla_toolkit.compiler.quantize.weights.gptq import gptq_weights
 from dla_toolkit.compiler.quantize.weights.sequential import FitData, round_layer, round_to_nearest
 from dla_toolkit.compiler.rules.layers import OPERATORS
+from dla_toolkit.loadable.manifest import RecipeFile
 from dla_toolkit.measure import plain_sqnr_db
 from tests.quantize import nets
 from tests.quantize.nets import SAME, data, error_db, plans, quantized
@@ -153,3 +155,15 @@ def test_an_operator_with_no_gradient_is_named(caplog):
     y, ones = net.Atan(x), np.ones(dims(x), np.float32)
     load_backward(y.producer())(ones, {x: ones, y: ones})
     assert "no gradient for Atan" in caplog.text
+
+
+@pytest.mark.parametrize("level", np.linspace(3, 6, 7))
+def test_a_flat_background_at_a_channels_peak_is_not_clipped(level):
+    net, x = nets.start()
+    inner = nets.named(net.Relu(net.Conv(x, np.eye(3, dtype=np.float32)[..., None, None])), "inner")
+    samples = np.minimum(np.abs(data()), level)
+    samples[:, :, :8] = level
+    job = nets.quantized(nets.finish(net, net.conv(inner, 4, 3)), calibration_data=samples)
+    (recipe,) = RecipeFile.from_bytes(job.recipes).recipes
+    factors = from_levels(np.frombuffer(recipe.factor_levels.get("inner", bytes(3)), np.int8))
+    assert level * factors.max() <= 127.5 * recipe.scales["inner"]

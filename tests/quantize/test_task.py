@@ -76,7 +76,7 @@ def test_a_detectors_boxes_count_by_their_size_and_its_classes_by_the_objectness
     task = TaskSpec(kind="detect", outputs=("y",), classes=2, objectness=True, channels_last=channels_last)
     rows = [[50, 50, 20, 20, 0.9, 0.6, 0.1], [50, 50, 80, 80, 0.9, 0.6, 0.1], [50, 50, 20, 20, 1e-4, 0.6, 0.1]]
     results = {"y": np.float32([rows] if channels_last else [np.transpose(rows)])}
-    (weights,) = weighting_for(task, [results], {"y"}).weights(results)["y"]
+    (weights,) = weighting_for(task, [results], [], {"y"}).weights(results)["y"]
     small, large, background = weights if channels_last else weights.T
     np.testing.assert_allclose(small[:4], 4 * large[:4], rtol=1e-3)
     assert small[0] == pytest.approx(2 * small[2], rel=1e-3), "a width moves each edge by half"
@@ -91,10 +91,19 @@ def test_a_planted_shift_in_confidence_is_found():
         logits = nets.named(net.Conv(x, gain * weights, gain * bias + offset), "logits")
         return nets.float_plan(nets.finish(net, net.Sigmoid(logits)))
 
-    samples = feeds(data(8))
-    cells = FiringCells(scores(1, 0), {}, samples, {"logits_layer": [np.ones(144)] * 8})
+    plan, samples = scores(1, 0), feeds(data(8))
+    cells = FiringCells(plan, Objective(plan, samples), {}, samples)
     line = cells.lines(scores(0.9, -0.2))["logits"]
     np.testing.assert_allclose([line.gains, line.offsets], [[1 / 0.9] * 2, [0.2 / 0.9] * 2], rtol=1e-3)
+
+
+def test_a_channel_that_never_fires_does_not_decide_where_the_others_matter():
+    net, x = nets.start()
+    raw = net.Conv(x, net.weights(2, 3, 1, 1), np.float32([-2, -60]))
+    model = nets.finish(net, nets.named(net.Sigmoid(raw), "scores"))
+    options = {"allow_host": True, "layer_precision": ["scores_layer:fp32"], "output_format": "chw32"}
+    loadable = build_loadable(model, target="virtual", precision="int8", calibration_data=data(), **options)
+    assert loadable.manifest.accuracy.tensors["scores"].median_db > 20
 
 
 def test_the_build_ends_with_its_figure_on_held_out_samples_and_names_silent_outputs(caplog):

@@ -127,7 +127,7 @@ def _suits(recipe: Recipe, float_part: DlaGraph) -> bool:
 
 
 def _apply_recipe(float_part: DlaGraph, recipe: Recipe) -> tuple[DlaGraph, dict[ir.Value, float], dict[ir.Node, Array]]:
-    """A float copy of the part that is ready to be rounded, the scale of each tensor that it stores, and its dithers."""
+    """A float copy of the part that is ready to be rounded, the scales of the tensors it stores, and its dithers."""
     part = _restructured(float_part, recipe)
     part = dataclasses.replace(part, model=part.model.clone())
     editor = Editor(part.model)

@@ -13,7 +13,7 @@ from dla_toolkit._util.progress import track
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.calibration.observers import sample_capacity
-from dla_toolkit.compiler.quantize.calibration.range_search import RangeSelector
+from dla_toolkit.compiler.quantize.calibration.range_search import CAUTIOUS, TIGHT, RangeSelector
 from dla_toolkit.compiler.quantize.calibration.sample_split import SampleSplit
 from dla_toolkit.compiler.quantize.calibration.sensitivity import Sensitivity, sensitivities
 from dla_toolkit.compiler.quantize.equalization.outputs import host_only_outputs
@@ -30,6 +30,7 @@ from dla_toolkit.types import Array, Feeds
 log = logging.getLogger(__name__)
 
 _UPGRADED: tuple[CalibrationMethod, ...] = ("cle+restructuring", "sparing cle")
+_SAMPLES_FOR_TIGHT_RANGES = 24
 _RECONSTRUCTION_MARGIN_DB = 1.0  # It learns the calibration data, which the held-out samples resemble.
 
 
@@ -78,7 +79,7 @@ class Repair:
     def weigh(self) -> None:
         """Let the selectors choose by error, from the stats as they are now."""
         for selector, found in zip(self._selectors, self._sensitivities, strict=True):
-            selector.weigh(found)
+            selector.weigh(found, TIGHT if self._may_be_tight else CAUTIOUS)
         self._is_weighed = True
 
     def choose_ranges(self, start: Upgrades, most_ms: float) -> Upgrades:
@@ -91,7 +92,8 @@ class Repair:
                 selector.consider_outputs(outputs, "cle")
         rungs = self.ladder().rungs(start, most_ms, is_asked=False)
         bought, scores, tried = self.last_within([start, *(rung.upgrades for rung in rungs)], most_ms), {}, []
-        for method in track([each for each in get_args(CalibrationMethod) if each != "imported"], "Choosing ranges"):
+        skipped = ("imported", "sparing cle") if self._may_be_tight else ("imported",)
+        for method in track([each for each in get_args(CalibrationMethod) if each not in skipped], "Choosing ranges"):
             candidate = self.unrounded(bought if method in _UPGRADED else start, method)
             if candidate.recipes not in tried and (
                 method not in _UPGRADED or self._is_within(candidate, most_ms, bought != start)
@@ -153,6 +155,10 @@ class Repair:
         sqnr_db = round(score_db, 2) if math.isfinite(score_db) else None
         self.trials.append(MethodTrial(calibration=ranges, weights=weights, sqnr_db=sqnr_db))
         return score_db
+
+    @property
+    def _may_be_tight(self) -> bool:
+        return self._objective.reads_maps and len(self._samples.fitted) >= _SAMPLES_FOR_TIGHT_RANGES
 
     @functools.cached_property
     def _objective(self) -> Objective:

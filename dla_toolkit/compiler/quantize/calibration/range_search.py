@@ -10,6 +10,7 @@ import logging
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -47,9 +48,7 @@ _TABLE_LEVELS = np.arange(-13 * STEPS_PER_OCTAVE, 9 * STEPS_PER_OCTAVE)  # From 
 _ROUNDS = 6
 _HALF_A_BIN, _CROWDED_BIN = 1.0625, 0.05
 _OUTPUT_HEADROOM = 1.1
-_CLIPPING_WEIGHT = 1.0  # Clipped values come in clusters and err on one side, so their errors add up more than noise.
 _LEAST_SENSITIVITY = 0.01  # Of the tensor's mean. A saturated channel has no gradient, and yet matters.
-_RISK_PRICE = 0.05
 _RISK_POWER = 4
 _AMPLE_HEADROOM = 2.0
 _VALUES_FOR_HALF_TRUST = 144  # From this many values of a channel, its peak may be out by a factor of two.
@@ -60,6 +59,19 @@ _WORTH_SHIFTING = 0.5
 _UNUSED_SCALE = 1e-12
 
 
+class Caution(NamedTuple):
+    """How dearly the search counts clipping: what it has seen, against noise, and the risk of more on unseen data."""
+
+    clipping_weight: float
+    risk_price: float
+
+
+CAUTIOUS = Caution(3.0, 0.25)
+"""A classifier pools its maps, which averages the noise away but not the clipping, since that errs on one side."""
+TIGHT = Caution(1.0, 0.05)
+"""For maps, once there are samples enough to know their peaks."""
+
+
 def _level_above(magnitude: float) -> int:
     return math.ceil(math.log2(magnitude) * STEPS_PER_OCTAVE)
 
@@ -67,7 +79,9 @@ def _level_above(magnitude: float) -> int:
 class RangeCosts:
     """One tensor's noise and risk of clipping, with a row for each channel and a column for each range."""
 
-    def __init__(self, value: ir.Value, stats: ChannelStats, found: Sensitivity, factor_risk: float) -> None:
+    def __init__(
+        self, value: ir.Value, stats: ChannelStats, found: Sensitivity, caution: Caution, factor_risk: float
+    ) -> None:
         """`factor_risk` is for each octave below the tensor's peak: a channel that was quiet may not stay so."""
         assert stats.counts is not None
         self.peak = float(stats.peaks.max())
@@ -89,7 +103,7 @@ class RangeCosts:
         if (measured := found.clipping.get(name_of(value))) is not None:
             below = np.maximum(np.searchsorted(BIN_CENTRES, ranges) - 1, 0)
             clipped = np.maximum(clipped, np.where(ranges < stats.peaks[:, None], measured[:, below], 0))
-        self.noise = sensitivity[:, None] * (ranges / MAX_CODE) ** 2 / 12 + _CLIPPING_WEIGHT * clipped
+        self.noise = sensitivity[:, None] * (ranges / MAX_CODE) ** 2 / 12 + caution.clipping_weight * clipped
         self.likely = _likely_peaks(value, stats)
         risk = np.maximum(self.likely[:, None] / ranges, 1 / _AMPLE_HEADROOM) ** _RISK_POWER
         risk += factor_risk * np.log2(np.maximum(self.peak / ranges, 1))
@@ -121,7 +135,7 @@ class RangeChoice:
 
 
 def choose_ranges(
-    groups: list[list[ir.Value]], classes: Mapping[ir.Value, Array], costs: Mapping[str, RangeCosts]
+    groups: list[list[ir.Value]], classes: Mapping[ir.Value, Array], costs: Mapping[str, RangeCosts], risk_price: float
 ) -> RangeChoice:
     """Improves the factors for given ranges, and the ranges for given factors, in turn."""
     tables = {value: costs[name_of(value)] for group in groups for value in group if name_of(value) in costs}
@@ -138,7 +152,7 @@ def choose_ranges(
         return {name_of(value): cost(value, _RANGE_MOVES[:1], 0)[:, 0] for value in tables}
 
     for _ in range(_ROUNDS):
-        price = _RISK_PRICE * sum(each.sum() for each in noise().values()) / max(len(tables), 1)
+        price = risk_price * sum(each.sum() for each in noise().values()) / max(len(tables), 1)
         factors = _best_factors(len(factors), classes, tables, levels, price)
         for group in groups:
             totals = sum(cost(value, _RANGE_MOVES, price).sum(axis=0) for value in group)
@@ -191,13 +205,13 @@ class RangeSelector:
     ) -> None:
         self._part, self._stats, self._jetpack, self._fuse = part, stats, jetpack, fuse
         self.stated, self._derived = usable_scales(part, imported) if imported else ({}, {})
-        self._sensitivity = Sensitivity()
+        self._sensitivity, self._caution = Sensitivity(), CAUTIOUS
         self._rescalings: dict[str, OutputRescaling] = {}
         self._costs: dict[float, dict[str, RangeCosts]] = {}
 
-    def weigh(self, sensitivity: Sensitivity) -> None:
+    def weigh(self, sensitivity: Sensitivity, caution: Caution) -> None:
         """Prepare to choose by error, from the stats as they are now."""
-        self._sensitivity, self._costs = sensitivity, {}
+        self._sensitivity, self._caution, self._costs = sensitivity, caution, {}
 
     def plain_scales(self) -> dict[str, float]:
         """Imported scales; for the rest, max calibration, or less if an imported scale bounds it."""
@@ -296,11 +310,13 @@ class RangeSelector:
         factor_risk = _SPARING_FACTOR_RISK if method == "sparing cle" else _FACTOR_RISK
         if factor_risk not in self._costs:
             self._costs[factor_risk] = {
-                name_of(value): RangeCosts(value, stats, self._sensitivity, factor_risk)
+                name_of(value): RangeCosts(value, stats, self._sensitivity, self._caution, factor_risk)
                 for value in needs_scale(self._part.model.graph)
                 if (stats := self._stats[name_of(value)]).peaks.any()
             }
-        return choose_ranges(range_groups(part, self._fuse), classes, self._costs[factor_risk])
+        return choose_ranges(
+            range_groups(part, self._fuse), classes, self._costs[factor_risk], self._caution.risk_price
+        )
 
     def _activation_shifts(self, stored: Sequence[ir.Value], choice: RangeChoice) -> Iterator[tuple[str, float]]:
         """A symmetric range wastes half its codes on a tensor that is never negative, unless the tensor is shifted."""
