@@ -1,45 +1,75 @@
-"""What each of the quantizer's methods is worth: the same builds, with one left out."""
+"""What each of the quantizer's methods and main constants is worth: the same builds, with one left out."""
 
 import logging
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
 
 from benchmarks.quantization import tasks
 from benchmarks.timing import table
+from dla_toolkit.compiler.quantize.calibration.range_search import CAUTIOUS
+from dla_toolkit.compiler.quantize.equalization.factors import FIXED, channel_classes
 
-MODELS = ("YOLOv5n at 320", "YOLOX-nano")
+DETECTORS = ("YOLOv5n at 320", "YOLOX-nano")
+MODELS = (*DETECTORS, "TCMonoDepth")
 
 
-def _replaced(name, value):
-    return mock.patch(f"dla_toolkit.compiler.{name}", value)
+def _all_fixed(part):
+    return {value: np.full_like(numbers, FIXED) for value, numbers in channel_classes(part).items()}
+
+
+def _nothing(*_, **__):
+    return ()
 
 
 WITHOUT = {
-    "Nothing": mock.patch.dict({}),
-    "Weighting by the task": _replaced(
-        "quantize.objective.weighting.weighting_for", lambda *_: mock.Mock(names=(), weights=lambda _: {})
+    "Nothing": (None, None, MODELS),
+    "Weighting by the task": (
+        "objective.weighting.weighting_for",
+        lambda *_: mock.Mock(names=(), weights=lambda _: {}),
+        DETECTORS,
     ),
-    "Output rescaling": _replaced("quantize.calibration.range_search.output_rescalings", lambda *_: ()),
-    "Errors that add up": _replaced("quantize.calibration.sensitivity._record_coherent", lambda *_: None),
-    "Upgrades": _replaced("cost.MOST_TIME_FOR_ACCURACY", 1.0),
-    "Reconstruction": _replaced("quantize.repair.is_reconstructible", lambda *_: False),
-    "Its mask for activations": _replaced("quantize.weights.sequential._passing", lambda _, x: np.ones_like(x)),
-    "Confidence correction": _replaced("quantize.repair.FiringCells", lambda *_: None),
+    "Errors that add up over an object": ("calibration.sensitivity._record_coherent", _nothing, DETECTORS),
+    "Care for crowded histogram bins": ("calibration.range_search._CROWDED_BIN", 1.0, MODELS),
+    "Tight ranges for maps": ("repair.TIGHT", CAUTIOUS, MODELS),
+    "Equalization": ("calibration.range_search.channel_classes", _all_fixed, MODELS),
+    "Output rescaling": ("calibration.range_search.output_rescalings", _nothing, DETECTORS),
+    "Restructuring": ("mixed_precision.upgrades.Ladder._restructurings", _nothing, DETECTORS),
+    "Channel splitting": ("mixed_precision.upgrades.Ladder._splits", _nothing, MODELS),
+    "Its dither": ("recipe.dithers", lambda *_: {}, MODELS),
+    "Reconstruction, with GPTQ in its place": ("repair.is_reconstructible", _nothing, MODELS),
+    "Its mask for activations": ("weights.sequential._passing", lambda _, x: np.ones_like(x), MODELS),
+    "Its choice of positions by importance": ("weights.sequential._EVEN_SHARE", 1.0, DETECTORS),
+    "Three quarters of its positions": ("weights.sequential._POSITIONS_FOR_MAPS", 8192, MODELS),
+    "Its maps under 28x28": ("weights.sequential._LEAST_MAP_TO_FIT_FOR_MAPS", 28 * 28, MODELS),
+    "Confidence correction": ("repair.FiringCells", _nothing, DETECTORS),
+    "Its mirrored samples": ("weights.confidence._mirrored", lambda samples, _: samples, DETECTORS),
 }
+"""The name to replace, what replaces it, and the models that it bears on."""
 
 
 def cell(method, model):
-    with WITHOUT[method]:
+    name, replacement, models = WITHOUT[method]
+    if model not in models:
+        return ""
+    logging.getLogger("dla_toolkit").setLevel(logging.ERROR)
+    with mock.patch(f"dla_toolkit.compiler.quantize.{name}", replacement) if name else mock.patch.dict({}):
         loadable, evaluation, _ = tasks.ours(tasks.TUNED_ON[model], accept_loss=True)
-    return ", ".join(tasks.figures(loadable, evaluation)[:2])
+    return ", ".join(filter(None, tasks.figures(loadable, evaluation)[:2]))
 
 
 def report() -> str:
-    logging.getLogger("dla_toolkit").setLevel(logging.ERROR)
-    rows = ((method, *(cell(method, model) for model in MODELS)) for method in WITHOUT)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each core has a build of its own.
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        cells = {method: [pool.submit(cell, method, model) for model in MODELS] for method in WITHOUT}
+        rows = [(method, *(each.result() for each in row)) for method, row in cells.items()]
     return f"""## What each INT8 method is worth
 
-The builds above, each without one method: the agreement's difference from float, and the shift in confidence.
+Default builds, as in [INT8 by the task](../docs/performance.md#int8-by-the-task), each without one method. A cell gives
+the agreement's difference from float, and a detector's shift in confidence. It is empty where the method does not
+apply. Any change to the ranges rounds every value anew, which alone moves a figure by about a tenth of itself.
 
 {table(("Left out", *MODELS), rows)}"""

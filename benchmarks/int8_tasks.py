@@ -2,7 +2,7 @@
 
 import logging
 
-from benchmarks.quantization import tasks
+from benchmarks.quantization import pictures, tasks
 from benchmarks.timing import table
 
 _HEADER = ("Model", "Metric", "Float", "ONNX Runtime", "AIMET", "Ours", "Our agreement", "Confidence shift", "Time")
@@ -29,7 +29,7 @@ def report() -> str:
     )
     return f"""## INT8 by the task
 
-Differences from float, in points, of default builds on the virtual DLA. All calibrate on {tasks.SAMPLES} of COCO's
+Differences from float, in points, of default builds on the virtual DLA. All calibrate on {pictures.SAMPLES} of COCO's
 training pictures and are scored on 128 others, by labels or else by [agreement](evaluating.md). ONNX Runtime (MinMax,
 convolutions only) and AIMET (`tf_enhanced`) keep the decoding in float and tie no ranges. Time is estimated, against
 plain INT8.

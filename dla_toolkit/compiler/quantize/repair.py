@@ -30,8 +30,10 @@ from dla_toolkit.types import Array, Feeds
 log = logging.getLogger(__name__)
 
 _UPGRADED: tuple[CalibrationMethod, ...] = ("cle+restructuring", "sparing cle")
+_CLEAR_DB = 1.0  # Where reconstruction gains this much on maps, GPTQ alone is not worth its time.
 _SAMPLES_FOR_TIGHT_RANGES = 24
-_RECONSTRUCTION_MARGIN_DB = 1.0  # It learns the calibration data, which the held-out samples resemble.
+# The held-out samples resemble the fitted ones, so a method that leans more on those must win by a margin.
+_RECONSTRUCTION_MARGIN_DB, _SPARING_MARGIN_DB = 1.0, 0.5
 
 
 class Repair:
@@ -90,7 +92,9 @@ class Repair:
             outputs = {name: logits for name, logits in self._host_logits.items() if name not in self._objective.names}
             for selector in self._selectors:
                 selector.consider_outputs(outputs, "cle")
-        rungs = self.ladder().rungs(start, most_ms, is_asked=False)
+        ladder = self.ladder()
+        unforeseen_ms = self.ms(self.unrounded(start, "max")) - ladder.ms(start)
+        rungs = ladder.rungs(start, most_ms - unforeseen_ms, is_asked=False)
         bought, scores, tried = self.last_within([start, *(rung.upgrades for rung in rungs)], most_ms), {}, []
         skipped = ("imported", "sparing cle") if self._may_be_tight else ("imported",)
         for method in track([each for each in get_args(CalibrationMethod) if each not in skipped], "Choosing ranges"):
@@ -100,7 +104,7 @@ class Repair:
             ):
                 tried.append(candidate.recipes)
                 scores[method] = self._trial(candidate, method, "float")
-        self.method = max(scores, key=scores.__getitem__)
+        self.method = max(scores, key=lambda method: scores[method] + _SPARING_MARGIN_DB * (method == "sparing cle"))
         if self.method in _UPGRADED:
             self._upgraded_method = self.method
         return bought if self.method in _UPGRADED else start
@@ -123,18 +127,18 @@ class Repair:
         """Settle how weights are rounded. With `may_fit`, they may also make up for the activations' errors."""
         unrounded = self.unrounded(upgrades)
         layers = (node for part in unrounded.rescaled.dla_graphs for node in int8_convolutions(part))
-        margins_db: dict[WeightMethod, float] = {"nearest": 0.0, "gptq": 0.0}
-        if may_fit and any(is_reconstructible(node, self._objective.reads_maps) for node in layers):
-            margins_db["reconstruction"] = _RECONSTRUCTION_MARGIN_DB
-            if self._objective.is_sparse:  # There GPTQ alone gains nothing.
-                margins_db = {"nearest": 0.0, "reconstruction": 0.0}
-        best_db, best = -math.inf, None
-        for method, margin_db in margins_db.items():
+        reads_maps = self._objective.reads_maps
+        margins_db: dict[WeightMethod, float] = {"nearest": 0.0}
+        if may_fit and any(is_reconstructible(node, reads_maps) for node in layers):
+            margins_db["reconstruction"] = 0.0 if reads_maps else -_RECONSTRUCTION_MARGIN_DB
+        scores: dict[WeightMethod, float] = {}
+        for method, margin_db in {**margins_db, "gptq": 0.0}.items():
+            if reads_maps and scores.get("reconstruction", -math.inf) > scores.get("nearest", 0) + _CLEAR_DB:
+                break
             candidate = unrounded.with_weights(method, self._fit_data)
-            score_db = self._trial(candidate, self.method, method)
-            if best is None or score_db > best_db + margin_db:
-                best_db, best, self.weights = score_db, candidate, method
-        assert best is not None
+            scores[method] = self._trial(candidate, self.method, method) + margin_db
+            if method == max(scores, key=scores.__getitem__):
+                best, self.weights = candidate, method
         if may_fit and self._objective.is_sparse:
             self._cells = FiringCells(self._plan, self._objective, self._host_logits, self._samples.fitted)
         return self._finished(best)

@@ -109,11 +109,12 @@ class RangeCosts:
         risk += factor_risk * np.log2(np.maximum(self.peak / ranges, 1))
         limit = np.minimum(bound(value), np.abs(relevant_interval(value)).max(axis=0))
         self.risk = np.where(ranges < limit, risk, 0) / len(risk)
+        self._row_starts = np.arange(len(risk))[:, None] * len(_TABLE_LEVELS)
 
     def at(self, levels: Array, price: float) -> Array:
         """`levels` has a row for each channel."""
-        rows, columns = np.arange(len(self.noise))[:, None], np.clip(levels - self._first, 0, len(_TABLE_LEVELS) - 1)
-        return np.asarray(self.noise[rows, columns] + price * self.risk[rows, columns])
+        at = np.clip(levels - self._first, 0, len(_TABLE_LEVELS) - 1) + self._row_starts
+        return np.asarray(self.noise.take(at) + price * self.risk.take(at))
 
 
 def _likely_peaks(value: ir.Value, stats: ChannelStats) -> Array:
@@ -152,12 +153,15 @@ def choose_ranges(
         return {name_of(value): cost(value, _RANGE_MOVES[:1], 0)[:, 0] for value in tables}
 
     for _ in range(_ROUNDS):
+        before = factors, dict(levels)
         price = risk_price * sum(each.sum() for each in noise().values()) / max(len(tables), 1)
         factors = _best_factors(len(factors), classes, tables, levels, price)
         for group in groups:
             totals = sum(cost(value, _RANGE_MOVES, price).sum(axis=0) for value in group)
             level = levels[group[0]] + int(_RANGE_MOVES[np.argmin(totals)])
             levels.update(dict.fromkeys(group, _allowed_level(level, group, tables)))
+        if levels == before[1] and np.array_equal(factors, before[0]):
+            break
     scales = {
         name_of(value): min(float(from_levels(level)), bound(value)) / MAX_CODE for value, level in levels.items()
     }

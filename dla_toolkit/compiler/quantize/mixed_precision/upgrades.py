@@ -191,13 +191,16 @@ class Ladder:
         self, base: Rung, noise: _Noise, is_wanted: Callable[[float, float], bool], *, is_asked: bool
     ) -> list[_Offer]:
         """The next upgrades, the best bargain first."""
+        plain_ms = self.ms(plain := Upgrades(base.upgrades.fp16))
 
         def timed(found: Iterable[tuple[Upgrades, _Noise]]) -> list[_Offer]:
             offers = (_Offer(upgrade, removed, self._added_ms.get(upgrade, 0)) for upgrade, removed in found)
             wanted = (offer for offer in offers if offer.gain > 0 and is_wanted(offer.gain, offer.ms))
             largest = heapq.nlargest(_MOST_TIMED, wanted, key=lambda offer: offer.gain)
             for upgrade in (offer.upgrade for offer in largest if offer.upgrade not in self._added_ms):
-                self._added_ms[upgrade] = self.ms(base.upgrades.joined(upgrade)) - base.ms
+                # A plainer plan is quicker to time. What is taken is timed again, with everything.
+                before, before_ms = (base.upgrades, base.ms) if upgrade.copies else (plain, plain_ms)
+                self._added_ms[upgrade] = self.ms(before.joined(upgrade)) - before_ms
             return [offer._replace(ms=self._added_ms[offer.upgrade]) for offer in largest]
 
         is_noisy = is_asked or base.noise > _NOISE_FOR_GATES

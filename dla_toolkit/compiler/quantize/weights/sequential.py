@@ -191,7 +191,7 @@ def round_layer(
         errors, seen = errors.reshape(residual.shape), (passing @ shares)[..., None] + _RARELY_PASSING
         offset = ((errors * passing) @ shares)[..., None] / seen
         if _is_large(node, data.reads_maps):
-            residual = (errors - offset) * passing * (roots / np.sqrt(seen))
+            residual = (errors - offset) * passing * roots
     patches -= mean_patch
     result = gptq_weights(weights, patches * roots, residual, input_scale, effective, is_fit=bool(targets))
     change = result.real.reshape(matrix.shape)
