@@ -7,11 +7,16 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
+from benchmarks.places import zoo_file
 from benchmarks.quantization import photos
 from benchmarks.quantization.models import trained_model
 from benchmarks.timing import duration, table
 
 FEW, SOME, MANY = 48, 100, 500
+DEFAULT = 64
 
 
 def _ours(name, count, repair):
@@ -29,6 +34,22 @@ def _theirs(name, count):
     from benchmarks.quantization import peer
 
     return _measured(lambda: peer.calibrate(trained_model(name), photos.crops(photos.CALIBRATION, count)))
+
+
+def _build(model):
+    from dla_toolkit import build_loadable
+
+    logging.getLogger("dla_toolkit").setLevel(logging.ERROR)
+    pixels = np.random.default_rng(0).integers(256, size=(DEFAULT, 40, 40, 3), dtype=np.uint8)
+    pictures = [np.asarray(Image.fromarray(each).resize((640, 640))) for each in pixels]
+    options = {"calibration_data": pictures, "allow_host": True, "accept_loss": True, "resize": "stretch"}
+    return _measured(lambda: build_loadable(model, target="virtual", precision="int8", **options))
+
+
+def _build_row(name):
+    model = zoo_file(name)
+    (seconds, mib), weights = _apart(_build, model), model.stat().st_size >> 20
+    return name, duration(seconds), f"{mib} MiB", f"{weights} MiB", f"{mib / weights:.1f}x"
 
 
 def _measured(job):
@@ -58,6 +79,7 @@ def report() -> str:
             ratio = f"{seconds / their_s:.2f}x" if our_count == count else ""
             method = "ours, default" if repair else "ours, `--no-repair`"
             rows.append((name, method, our_count, duration(seconds), ratio, f"{mib} MiB", f"{mib / their_mib:.2f}x"))
+    builds = table(("Model", "Time", "Peak memory", "Weights", "Ratio"), map(_build_row, ("yolov8n", "alexnet")))
     header = ("Model", "Method", "Images", "Time", "Against ONNX Runtime", "Peak memory", "Against ONNX Runtime")
     return f"""## INT8 calibration time and memory
 
@@ -68,4 +90,9 @@ given {SOME} images at most, and our memory at {MANY} is set against its memory 
 Targets: `--no-repair` in half the time and, at {MANY} images, a quarter of the memory; the default in five times the
 time on ResNet-50.
 
-{table(header, rows)}"""
+{table(header, rows)}
+
+Whole default builds from {DEFAULT} pictures of smooth noise, with untrained weights. Targets: YOLOv8n within 3 minutes,
+and a large model in under 6 times the memory of its weights. A small model's memory goes to the samples' activations.
+
+{builds}"""

@@ -29,13 +29,15 @@ def report() -> str:
     )
     return f"""## INT8 by the task
 
-Differences from float, in points, of default builds on the virtual DLA. All calibrate on {pictures.SAMPLES} of COCO's
-training pictures and are scored on 128 others, by labels or else by [agreement](evaluating.md). ONNX Runtime (MinMax,
+Differences from float, in points, of default builds on the virtual DLA, each with its 95% interval. All calibrate on
+{pictures.SAMPLES} pictures and are scored on others: 128 of COCO's, the 100 of those that have masks, crops of the
+people in them, or 936 of ImageNet's. A model with no labels there is scored by [agreement](evaluating.md#agreement),
+which for depth is the error in percent of its range, and for features the cosine in hundredths. ONNX Runtime (MinMax,
 convolutions only) and AIMET (`tf_enhanced`) keep the decoding in float and tie no ranges. Time is estimated, against
 plain INT8.
 
 {tuned}
 
-These took no part in choosing any method or constant:
+These took no part in choosing any method or constant of the quantizer:
 
 {kept_out}"""
