@@ -51,6 +51,31 @@ def test_a_layer_at_the_edge_of_its_attributes(shape, layer):
     assert parts_of(fit_and_compare(model)) == "D"
 
 
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize(
+    ("pool", "sides"),
+    [
+        ("AveragePool<kernel_shape=[1,1], strides=[3,3], count_include_pad=1", (3, 3)),
+        ("MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]", (5, 5)),
+        # In these the rows need ceil_mode, and the columns drop a window.
+        ("MaxPool<kernel_shape=[3,1], strides=[2,3]", (4, 3)),
+        ("AveragePool<kernel_shape=[3,2], strides=[2,2], pads=[0,1,0,1]", (4, 5)),
+        ("AveragePool<kernel_shape=[3,2], strides=[2,6], pads=[0,1,0,1], count_include_pad=1", (4, 2)),
+    ],
+)
+def test_layers_after_a_pool_that_drops_its_last_window_get_its_true_shape(pool, sides, on_host):
+    """ONNX Runtime itself loads these models only from opset 22, whose inference drops that window too."""
+    text = f"""(float[1,4,8,9] x) => (y, p) {{
+        c = Conv(x, w)  [pool] p = {pool}, ceil_mode=1>(c)  [sum] s = Add(p, grid)  y = Conv(s, w)
+    }}"""
+    old, new = (export(text, opset, w=(4, 4, 1, 1), grid=sides) for opset in (13, 22))
+    pins = {"pool": "fp32", "sum": "fp32"} if on_host else {}
+    loadable = dla_toolkit.build_loadable(old, target="virtual", allow_host=True, layer_precision=pins)
+    feeds = feeds_for(loadable.manifest.interface)
+    with dla_toolkit.Context(loadable) as context:
+        assert_same(dict(zip("yp", context.submit(feeds), strict=True)), run_original(new, feeds), 1e-2)
+
+
 @pytest.mark.parametrize(("mode", "last"), [("nearest", "Conv(r, w)"), ("linear", "Conv(r, w)"), ("linear", "Atan(r)")])
 def test_a_scale_that_float32_holds_a_little_low_gives_the_whole_size(mode, last):
     text = f'(float[1,4,10,20] x) => (y) {{ c = Conv(x, w)  r = Resize<mode="{mode}">(c, , scales)  y = {last} }}'

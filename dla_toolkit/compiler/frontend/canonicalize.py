@@ -32,6 +32,7 @@ from dla_toolkit.compiler.ir.query import (
     dims,
     is_constant,
     made_by,
+    may_drop_last_window,
     name_of,
     operand,
     optional_input,
@@ -230,6 +231,25 @@ class _Sweep:
             if attribute(node, "auto_pad") != "NOTSET" and node.op_type != "ConvTranspose":
                 set_attributes(node, pads=geometry.pads)
                 del node.attributes["auto_pad"]
+        if may_drop_last_window(node) and attribute(node, "auto_pad") == "NOTSET":
+            self._spell_out_last_window(node)
+
+    def _spell_out_last_window(self, node: ir.Node) -> None:
+        """Restate a pool whose last ceil_mode window is dropped, so that opset 17 too infers its true shape."""
+        geometry, sides = window(node), np.array(dims(node.inputs[0])[2:])
+        (before, after), steps = np.reshape(geometry.pads, (2, -1)), np.array(dims(node.outputs[0])[2:]) - 1
+        unread = before + sides + after - geometry.spans - steps * geometry.strides
+        if unread.max() <= 0:
+            return
+        if unread.min() >= 0:
+            del node.attributes["ceil_mode"]
+        elif not any(value.name for value in node.outputs[1:]):  # A crop would change a MaxPool's indices.
+            # Another axis needs ceil_mode, so this one loses the padding and the values that no window reads.
+            padding = np.clip(unread, 0, after)
+            set_attributes(node, pads=[*before.tolist(), *(after - padding).tolist()])
+            if (axes := np.flatnonzero(unread > padding)).size:
+                ends = (sides - unread + padding)[axes]
+                self.editor.set_input(node, 0, self.editor.add("Slice", node.inputs[0], 0 * axes, ends, axes + 2))
 
 
 def _give_weights_a_node(editor: Editor, graph: ir.Graph) -> None:

@@ -200,6 +200,15 @@ def _stated_window(node: ir.Node) -> Window:
     )
 
 
+def may_drop_last_window(node: ir.Node) -> bool:
+    """Whether it is a pool whose last ceil_mode window can start past the input, where no runtime computes it."""
+    if not attribute(node, "ceil_mode"):
+        return False
+    stated = _stated_window(node)
+    axes = zip(stated.strides, stated.spans, stated.pads[len(stated.kernel) :], strict=True)
+    return any(stride + after > span for stride, span, after in axes)
+
+
 def same_padding_is_negative(node: ir.Node) -> bool:
     """Whether ONNX's formula for SAME padding can go under 0, which runtimes then treat in different ways."""
     if not attribute(node, "auto_pad", "").startswith("SAME"):

@@ -1,6 +1,7 @@
 """The user's own model in ONNX Runtime: what every other result is compared with."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
@@ -16,7 +17,14 @@ from dla_toolkit.compiler.frontend.opsets import NEWEST_IR_VERSION, runnable_ops
 from dla_toolkit.compiler.frontend.reading import ModelSource, read_model
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.ops import WINDOWED
-from dla_toolkit.compiler.ir.query import attribute, name_of, optional_input, same_padding_is_negative, static_shape
+from dla_toolkit.compiler.ir.query import (
+    attribute,
+    may_drop_last_window,
+    name_of,
+    optional_input,
+    same_padding_is_negative,
+    static_shape,
+)
 from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.types import Array, Feeds, Shape
@@ -31,6 +39,7 @@ def original_model(source: ModelSource, options: ModelOptions) -> ir.Model:
     graph, opset = model.graph, model.opset_imports[""]
     io_tensors.set_outputs(model, io_tensors.find_tensors(graph, options.outputs) if options.outputs else graph.outputs)
     _spell_out_same_padding(model, options)
+    _slice_after_short_pools(model, options)
     io_tensors.fix_input_shapes(model, options.shape)
     _hide_shapes_from_branches(model)
     known = (node for node in graph.all_nodes() if not node.domain and onnx.defs.has(node.op_type, opset))
@@ -121,6 +130,26 @@ def _may_be_padded_wrongly(node: ir.Node) -> bool:
         return True
     has_kernel = attribute(node, "kernel_shape") or static_shape(optional_input(node, 1))
     return max(attribute(node, "strides") or (1,)) > 1 and (not has_kernel or same_padding_is_negative(node))
+
+
+def _slice_after_short_pools(model: ir.Model, options: ModelOptions) -> None:
+    """Follows each pool that may drop its last window by a Slice that takes all of its result.
+
+    Before opset 22, ONNX Runtime infers that window without computing it, and then refuses the layers that follow.
+    """
+    pools = [node for node in model.graph if not node.domain and may_drop_last_window(node)]
+    if not pools:
+        return
+    shaped, editor = nodes_at(model, options.shape), Editor(model)
+
+    def whole(pooled: ir.Value, sides: Shape) -> ir.Value:
+        return editor.add("Slice", pooled, [0] * len(sides), sides, list(range(2, 2 + len(sides))))
+
+    for node in pools:
+        if (twin := shaped.get(name_of(node))) is not None and (shape := static_shape(twin.outputs[0])):
+            for value in filter(lambda value: value.name, node.outputs):
+                editor.insert_after(value, functools.partial(whole, sides=shape[2:]), take_name=True)
+                editor.rename(value, f"{name_of(node)}/unsliced")  # Not the name of one of the plan's Slices.
 
 
 def _hide_shapes_from_branches(model: ir.Model) -> None:
