@@ -99,18 +99,13 @@ class Repair:
         skipped = ("imported", "sparing cle") if self._may_be_tight else ("imported",)
         for method in track([each for each in get_args(CalibrationMethod) if each not in skipped], "Choosing ranges"):
             candidate = self.unrounded(bought if method in _UPGRADED else start, method)
-            if candidate.recipes not in tried and (
-                method not in _UPGRADED or self._is_within(candidate, most_ms, bought != start)
-            ):
+            if candidate.recipes not in tried and (method == "max" or self.ms(candidate) <= most_ms):
                 tried.append(candidate.recipes)
                 scores[method] = self._trial(candidate, method, "float")
         self.method = max(scores, key=lambda method: scores[method] + _SPARING_MARGIN_DB * (method == "sparing cle"))
         if self.method in _UPGRADED:
             self._upgraded_method = self.method
         return bought if self.method in _UPGRADED else start
-
-    def _is_within(self, candidate: QuantizedCandidate, most_ms: float, is_upgraded: bool) -> bool:
-        return not is_upgraded or self.ms(candidate) <= most_ms
 
     def last_within(self, rising: Sequence[Upgrades], most_ms: float) -> Upgrades:
         """The ladder does not foresee the scale layers that some gates need, so its last rungs may be too slow."""

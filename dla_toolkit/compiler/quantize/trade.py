@@ -65,7 +65,10 @@ class Trade:
         return best
 
     def fastest(self, most_drop: float, confirming: TaskJudge) -> Quantization:
-        """Bisects on the choosing samples. If the others do not bear that out, it was luck, and the search goes on."""
+        """The fastest build that loses at most `most_drop`, by bisection on the choosing samples.
+
+        If the `confirming` samples do not bear that out, it was luck, and the search goes on.
+        """
 
         def is_enough(upgrades: Upgrades) -> bool:
             point = self._point(upgrades)
@@ -79,9 +82,13 @@ class Trade:
         rungs = self._rungs
         first = 0 if is_enough(rungs[0]) else bisect.bisect_left(rungs, True, 1, key=is_enough)
         later = (min(first + 2**power - 1, len(rungs) - 1) for power in range(len(rungs).bit_length() + 1))
-        for index in dict.fromkeys(later):
-            if is_confirmed(rungs[index]):
-                return self._last
+        found = next((self._last for index in dict.fromkeys(later) if is_confirmed(rungs[index])), None)
+        # The default build need not be a rung.
+        found_ms = self._point(found.upgrades).ms if found else math.inf
+        if self._repair.ms(self._default.candidate) < found_ms and is_confirmed(self._default.upgrades):
+            return self._default
+        if found:
+            return found
         best = self._point(rungs[-1])
         drop = max(best.drop, confirming.figure(self._built(rungs[-1]).candidate.as_plan()).drop)
         limit = (

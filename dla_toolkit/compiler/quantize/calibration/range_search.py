@@ -35,7 +35,7 @@ from dla_toolkit.compiler.quantize.equalization.factors import (
 )
 from dla_toolkit.compiler.quantize.equalization.mul_inputs import range_groups
 from dla_toolkit.compiler.quantize.equalization.restructure import gate_scales, restructurable, restructured
-from dla_toolkit.compiler.quantize.equalization.splitting import Copies
+from dla_toolkit.compiler.quantize.equalization.splitting import Copies, in_effect
 from dla_toolkit.compiler.rules import Target, verdict
 from dla_toolkit.loadable.manifest import CalibrationMethod, OutputRescaling, Recipe
 from dla_toolkit.types import Array
@@ -257,7 +257,7 @@ class RangeSelector:
             fuse_conv_add=self._fuse,
             fp16_gates=False,
             output_rescalings=rescalings,
-            channel_copies=dict(copies),
+            channel_copies=in_effect(changed, copies),
         )
 
     def noise(self, part: DlaGraph, method: CalibrationMethod) -> dict[str, Array]:

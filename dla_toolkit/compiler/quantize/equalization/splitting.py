@@ -75,8 +75,16 @@ class Splits:
 
     @staticmethod
     def suit(part: DlaGraph, copies: Copies) -> bool:
+        """Whether a build can have chosen these copies for the part."""
         channels = {query.name_of(n): query.dims(n.outputs[0])[1] for n in part.model.graph if _is_dense(n)}
-        return all(len(counts) == channels.get(name) for name, counts in copies.items())
+        return all(
+            len(counts) == channels.get(name) and min(counts) >= 1 and max(counts) <= _MOST_COPIES
+            for name, counts in copies.items()
+        )
+
+    def is_split(self, layer: str) -> bool:
+        """Whether the convolution makes any copies. It cannot once an FP16 layer is among those that they reach."""
+        return bool(self._counts[self._classes[self._layers[layer]]].max() > 1)
 
     def noise(self, unsplit: Mapping[str, Array]) -> dict[str, float]:
         """Each tensor's noise with these copies, from that of each channel without any."""
@@ -170,6 +178,12 @@ def _split_constants(editor: Editor, node: ir.Node, counts: Array) -> None:
             editor.set_input(node, index, [int(numbers[0]), int(counts.sum()), *map(int, numbers[2:])])
         elif numbers.ndim >= -axis and numbers.shape[axis] == len(counts):
             editor.set_input(node, index, np.repeat(numbers, counts, axis))
+
+
+def in_effect(part: DlaGraph, copies: Copies) -> dict[str, bytes]:
+    """The copies without those that the part's FP16 layers cancel."""
+    splits = Splits(part, copies) if copies else None
+    return {name: counts for name, counts in copies.items() if splits and splits.is_split(name)}
 
 
 def with_copies(part: DlaGraph, copies: Copies) -> DlaGraph:

@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dla_toolkit.compiler import cost, io_formats
-from dla_toolkit.compiler.ir.query import dims, name_of, operand
-from dla_toolkit.compiler.numerics.int8_model import needs_scale
+from dla_toolkit.compiler.ir.query import activations, dims, name_of, values_by_name
+from dla_toolkit.compiler.numerics.int8_model import int8_policy, needs_scale
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan
-from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 from dla_toolkit.compiler.quantize.calibration.range_search import RangeSelector
 from dla_toolkit.compiler.quantize.equalization.restructure import restructurable, restructured
 from dla_toolkit.compiler.quantize.equalization.splitting import Copies, Splits, with_copies
 from dla_toolkit.compiler.quantize.mixed_precision.constraints import Fp16Constraints, Fp16Set, with_fp16_set
-from dla_toolkit.compiler.rules import Target, verdict
+from dla_toolkit.compiler.rules import Target, limits, verdict
+from dla_toolkit.compiler.rules.whole import judge_whole
 from dla_toolkit.compiler.timing.layers import hardware_layers
 from dla_toolkit.compiler.timing.model import WorkTable
 from dla_toolkit.compiler.timing.modules import choose_hardware
@@ -33,6 +33,7 @@ _NOISE_FOR_GATES, _NOISE_FOR_FP16 = noise_share(30), noise_share(20)
 _LEAST_SHARE_TO_SPLIT = 0.005  # Of the noise.
 _FAR_WORSE = 0.25
 _CURE = 0.75  # Of its tensors' noise.
+_FULL_POOLS = (limits.WEIGHT_POOL.code, limits.TENSOR_POOL.code)
 
 _Tensor = tuple[int, str]
 _Noise = dict[_Tensor, float]
@@ -108,7 +109,11 @@ class Ladder:
         self, constraints: Fp16Constraints, selectors: Sequence[RangeSelector], method: CalibrationMethod
     ) -> None:
         self._constraints, self._selectors, self._method = constraints, selectors, method
-        self._plan = constraints.plan
+        self._plan, self._options = constraints.plan, constraints.options
+        self._shapes = [
+            {name: dims(value) for name, value in values_by_name(part.model.graph).items()}
+            for part in self._plan.dla_graphs
+        ]
         self._unrounding = {
             (index, name_of(value)): fp16
             for index, part in enumerate(self._plan.dla_graphs)
@@ -144,10 +149,13 @@ class Ladder:
                 if not improved.isdisjoint(offer.removed):
                     put_off = max(put_off, offer.bargain)
                     continue
-                self._added_ms[offer.upgrade] = added_ms = self.ms(joined) - rung.ms
-                if is_wanted(offer.gain, added_ms) and (not offer.upgrade.copies or self._fits(joined)):
+                # A ladder that was asked for goes on to FP16 throughout, even by way of rungs that lose copies.
+                gain = offer.gain - (0 if is_asked else self._cancelled_gain(rung.upgrades, offer))
+                plan = joined.applied_to(self._plan)
+                self._added_ms[offer.upgrade] = added_ms = estimated_ms(plan, self._options) - rung.ms
+                if gain > 0 and is_wanted(gain, added_ms) and self._fits(plan):
                     improved.update(offer.removed)
-                    yield (rung := Rung(joined, rung.ms + added_ms, rung.noise - offer.gain))
+                    yield (rung := Rung(joined, rung.ms + added_ms, rung.noise - gain))
             if rung is base:
                 return
 
@@ -155,19 +163,30 @@ class Ladder:
         return Upgrades(self._constraints.everything())
 
     def ms(self, upgrades: Upgrades) -> float:
-        return estimated_ms(upgrades.applied_to(self._plan), self._constraints.options)
+        return estimated_ms(upgrades.applied_to(self._plan), self._options)
 
-    def _fits(self, upgrades: Upgrades) -> bool:
-        """Whether the rules take every layer that copies have widened."""
-        target = Target(self._plan.jetpack, PrecisionPolicy("int8"))
-        narrow = upgrades._replace(copies=frozenset()).applied_to(self._plan)
-        return all(
-            verdict(node, target) == "yes"
-            for before, node in zip(narrow.dla_nodes, upgrades.applied_to(self._plan).dla_nodes, strict=True)
-            if any(
-                dims(a) != dims(b) for a, b in ((operand(before), operand(node)), (before.outputs[0], node.outputs[0]))
-            )
-        )
+    def _fits(self, upgraded: Plan) -> bool:
+        """Whether the rules take every layer at a new or widened tensor, and the memory pools hold each part."""
+        for part, shapes in zip(upgraded.dla_graphs, self._shapes, strict=True):
+            graph, target = part.model.graph, Target(self._plan.jetpack, int8_policy(part))
+            for node in graph:
+                is_changed = any(dims(v) != shapes.get(name_of(v)) for v in (*activations(node), *node.outputs))
+                if is_changed and verdict(node, target) != "yes":
+                    return False
+            if any(finding.rule in _FULL_POOLS for finding in judge_whole(graph, target, self._options)):
+                return False
+        return True
+
+    def _cancelled_gain(self, now: Upgrades, offer: _Offer) -> float:
+        """The noise that comes back to other tensors because the offer's FP16 layers take no copies."""
+        if not (offer.upgrade.fp16 and now.copies):
+            return 0.0
+        total, after = 0.0, now.joined(offer.upgrade)
+        for index, (splits, unsplit) in enumerate(self._channel_noise(now)):
+            part, layers, copies = after.of_part(self._plan.dla_graphs[index], index)
+            before, left = splits.noise(unsplit), Splits(restructured(part, layers), copies).noise(unsplit)
+            total += sum(noise - before[name] for name, noise in left.items() if (index, name) not in offer.removed)
+        return total
 
     def _channel_noise(self, upgrades: Upgrades) -> list[tuple[Splits, dict[str, Array]]]:
         """For each part its copies, and the noise that each channel would have without them."""
