@@ -1,6 +1,7 @@
 """Runs the command line in this process."""
 
 import json
+from pathlib import Path
 
 from click.testing import CliRunner
 
@@ -20,3 +21,8 @@ def toolkit_json(*arguments, status=0):
 def refusal(*arguments, status=2):
     """The message with which a command fails."""
     return toolkit(*arguments, status=status).stderr
+
+
+def every_file():
+    """The content of each file under the working directory, to show that a command changed none."""
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}

@@ -82,3 +82,10 @@ def example_folder(tmp_path_factory):
 
     write_example(folder := tmp_path_factory.mktemp("example"))
     return folder
+
+
+@pytest.fixture
+def in_scratch(tmp_path, monkeypatch):
+    """Makes an empty folder the working directory."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

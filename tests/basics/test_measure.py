@@ -99,7 +99,7 @@ def test_samples_accumulate_as_one_batch_would():
         ([0, 0], [0, 1], -math.inf),
     ],
 )
-def test_edge_cases(expected, actual, result):
+def test_equal_results_measure_infinity_and_broken_ones_its_negative(expected, actual, result):
     assert sqnr_db(expected, actual) == result
 
 
@@ -134,7 +134,7 @@ def test_one_ruined_sample_is_not_hidden_by_the_others_but_a_blank_one_is_no_fau
     assert "worst sample" in errors.shortfall(6, 0)
 
 
-def test_a_slope_across_a_map_is_signal_but_the_offsets_of_channels_are_not():
+def test_a_slope_across_a_map_is_signal_but_rough_or_stepped_offsets_are_not():
     random = np.random.default_rng(0)
     noise, detail = random.normal(0, 1, (2, 1, 1, 64, 64))
     slope = np.linspace(10, 50, 64)[:, None]

@@ -15,6 +15,8 @@ from tests import models
 from tests.command import refusal, toolkit, toolkit_json
 from tests.system.fake_root import fake_root
 
+pytestmark = pytest.mark.usefixtures("in_scratch")
+
 BRIEF = {"warm_up_ms": 0, "duration_s": 0}
 BRIEFLY = ["--warm-up", "0", "--duration", "0"]
 TIMES_KEYS = [
@@ -26,12 +28,6 @@ TIMES_KEYS = [
 @pytest.fixture(scope="module")
 def sample(tmp_path_factory):
     return build_loadable(precision="int8").save(tmp_path_factory.mktemp("bench") / "sum.dla")
-
-
-@pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
 
 
 def read(path):

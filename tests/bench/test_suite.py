@@ -121,7 +121,7 @@ def test_a_json_list_runs_in_processes_of_its_own(monkeypatch, tmp_path):
         ({"tags": ["smoke", "vision"]}, 1),
     ],
 )
-def test_filters(filters, count):
+def test_each_filter_selects_its_runs(filters, count):
     assert len(list_suite("suite.toml", **filters)) == count
 
 

@@ -16,10 +16,9 @@ from tests.board.answers import Answer
 from tests.board.probes.registry import Probe, run_apart
 from tests.board.report import scrubbed
 from tests.conformance import impostor
+from tests.conftest import ROOT
 from tests.system.fake_root import fake_root
 from tests.tensorrt_backend import fake
-
-ROOT = Path(__file__).parents[2]
 
 
 def run_board_tests(tmp_path, device, *arguments):

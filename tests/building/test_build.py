@@ -80,7 +80,7 @@ def test_bad_options_name_the_cause_and_keep_the_earlier_output(tmp_path, option
     assert (tmp_path / "m.dla").read_bytes() == earlier
 
 
-def test_more_refusals(tmp_path):
+def test_a_format_an_output_a_model_or_a_keyword_that_cannot_work_is_named(tmp_path):
     model = models.two_by_two(tmp_path / "m.onnx")
     assert "must be a convolution" in refusal("build-loadable", model, "-o", "x", "--input-format", "dla_hwc4")
     assert "would replace an input" in refusal("build-loadable", model, "-o", model)

@@ -49,7 +49,7 @@ def in_folder(folder, monkeypatch):
         "suite PATH",
     ],
 )
-def test_an_unusable_path_is_named(line, path):
+def test_an_unusable_path_is_our_error(line, path):
     assert "error: " in refusal(*(path if word == "PATH" else word for word in line.split()))
 
 

@@ -12,7 +12,7 @@ from dla_toolkit import InputError, Loadable, build_loadable, prepare
 from dla_toolkit.compiler import pipeline
 from dla_toolkit.loadable import schema
 from tests import models
-from tests.command import refusal, toolkit
+from tests.command import every_file, refusal, toolkit
 from tests.conftest import ROOT
 
 IMAGES = np.random.default_rng(0).standard_normal((4, 3, 16, 16), np.float32)
@@ -59,33 +59,29 @@ def project(template, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def everything():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
-
-
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_replaces_only_its_own_earlier_output(command):
     Path("out").touch()
     for _ in range(2):
         toolkit(*command.format("out").split(), status=0)
     Path("link").symlink_to("out")
-    before = everything()
+    before = every_file()
     mine = ["weights", "m.onnx", "other.onnx", "cal/a.npz", "golden.npz", "labels.json", "page.html", "trtexec.json"]
     for name in [*mine, "vendor.dla", "m.dla.json", "m.dla.examples.npz", "ready/plan.json", "link"]:
         assert name in refusal(*command.format(name).split())
-    assert everything() == before
+    assert every_file() == before
 
 
 @pytest.mark.parametrize("name", ["x.json", "x.examples.npz", "x.recipes.json"])
 def test_a_users_file_with_a_companions_name_stays(name, monkeypatch):
     shutil.copy("golden.npz" if name.endswith("npz") else "labels.json", name)
-    before = everything()
+    before = every_file()
     for loadable in (Loadable.open("m.dla"), Loadable.open(Path("m.dla").read_bytes())):
         with pytest.raises(InputError, match=f"{name}: it exists"):
             loadable.save("x")
     monkeypatch.setattr(pipeline, "run", lambda *_: pytest.fail("The build began."))
     assert name in refusal("build-loadable", "m.onnx", "-o", "x")
-    assert everything() == before
+    assert every_file() == before
 
 
 def test_a_file_that_appears_during_the_build_stays():
@@ -103,7 +99,7 @@ def test_our_own_output_is_not_replaced_while_it_is_an_input():
     Path("set/deep").mkdir(parents=True)
     Path("set/deep/linked.npz").symlink_to("../../out.npz")
     os.link("out.npz", "hard.npz")
-    before = everything()
+    before = every_file()
     for command in [
         "run m.dla -i set -o out.npz",
         "run m.dla -i image:hard.npz -o out.npz",
@@ -113,7 +109,7 @@ def test_our_own_output_is_not_replaced_while_it_is_an_input():
         "bench m.onnx -o new --export-times new.json",
     ]:
         assert "would replace an input" in refusal(*command.split()), command
-    assert everything() == before
+    assert every_file() == before
 
 
 @pytest.mark.parametrize("name", ["00-dla.onnx", "calibration.cache", "trtexec/commands.txt", "01-host.onnx"])

@@ -11,10 +11,7 @@ from dla_toolkit.data.arrays import open_archive
 from tests import models
 from tests.command import refusal, toolkit, toolkit_json
 
-
-@pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_scratch")
 
 
 def test_arrays_go_in_by_name_by_order_or_in_one_archive():

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx
 import onnx_ir as ir
+import pytest
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from dla_toolkit.compiler.ir.query import dims, size
@@ -267,3 +268,18 @@ class RandomModel:
 
     def head_pooled(self, x):
         return self.add("Squeeze", self._pooled(x), 13, axes=[2, 3])
+
+
+def input_shapes(model):
+    """By name, those of the inputs that are not weights."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = (value for value in model.graph.input if value.name not in weights)
+    return {value.name: [side.dim_value for side in value.type.tensor_type.shape.dim] for value in inputs}
+
+
+def seeds(start, quick, slow, full):
+    """`quick`, `slow` and `full` are counts."""
+    ends = np.cumsum([start, quick, slow, full]).tolist()
+    marks = ((), pytest.mark.slow, pytest.mark.full)
+    runs = [range(*ends[index : index + 2]) for index in range(3)]
+    return [pytest.param(run, marks=mark, id=str(run)) for run, mark in zip(runs, marks, strict=True) if run]

@@ -24,7 +24,7 @@ BLOCKED = export(
 )
 
 
-def test_a_stock_classifier_fits_after_the_rewrites():
+def test_a_classifier_fits_after_the_rewrites():
     report = check(CLASSIFIER)
     assert (report.verdict, report.loadables, report.dla_mac_fraction, report.findings) == ("yes", 1, 1, [])
     assert report.macs == 16 * 6 * 6 * 27 + 16 * 10

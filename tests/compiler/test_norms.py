@@ -55,7 +55,7 @@ def test_many_norms_are_one_loadable_and_a_few_are_the_hosts(norm):
 
 
 @pytest.mark.parametrize("norm", [group, instance])
-def test_so_are_many_norms_of_a_volume(norm):
+def test_many_norms_of_a_volume_are_one_loadable(norm):
     net = Tiny()
     x = net.input(1, 8, 2, 4, 4)
     for _ in range(MANY):

@@ -13,7 +13,7 @@ from dla_toolkit.compiler.rules import Target
 from dla_toolkit.compiler.rules.parser import lowering_of
 from tests.compiler.exports import run_original
 from tests.compiler.plain_limits import assert_within_limits
-from tests.compiler.random_models import RandomModel
+from tests.compiler.random_models import RandomModel, input_shapes, seeds
 
 ERROR_SHARE = {"fp16": 0.01, "int8": 0.2}
 SMALLEST_SIGNAL = 0.1  # An average may be far smaller than the values whose rounding it carries.
@@ -44,11 +44,9 @@ def run_folder(folder, feeds):
 def check_random_model(seed, folder, precision, **options):
     maker = RandomModel(seed)
     model = maker.build(layers=2 + seed % 7)
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = {v.name: [side.dim_value for side in v.type.tensor_type.shape.dim] for v in model.graph.input}
+    inputs = input_shapes(model)
     samples = [
-        {name: maker.random.standard_normal(shape, np.float32) for name, shape in inputs.items() if name not in weights}
-        for _ in range(3)
+        {name: maker.random.standard_normal(shape, np.float32) for name, shape in inputs.items()} for _ in range(3)
     ]
     if precision == "int8":
         options["calibration_data"] = samples
@@ -70,14 +68,6 @@ def check_random_model(seed, folder, precision, **options):
         for actual in (got, joined[name]):
             assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), name
             assert np.linalg.norm(actual - wanted) <= allowed, name
-
-
-def seeds(start, quick, slow, full):
-    """`quick`, `slow` and `full` are counts."""
-    ends = np.cumsum([start, quick, slow, full]).tolist()
-    marks = ((), pytest.mark.slow, pytest.mark.full)
-    runs = [range(*ends[index : index + 2]) for index in range(3)]
-    return [pytest.param(run, marks=mark, id=str(run)) for run, mark in zip(runs, marks, strict=True) if run]
 
 
 @pytest.mark.parametrize("run", seeds(0, 13, 60, 400))

@@ -22,10 +22,9 @@ TESTED_ELSEWHERE = {
     "hwc4-input": "test_check.py",
     "little-on-dla": "test_verdict.py",
     "loadables": "test_split.py",
+    "fp16-data": "test_headroom.py",
 }
-TESTED_ELSEWHERE |= dict.fromkeys(
-    ["fp16-squares", "fp16-guard", "fp16-integers", "fp16-data", "fp32-layer"], "test_fp16_range.py"
-)
+TESTED_ELSEWHERE |= dict.fromkeys(["fp16-squares", "fp16-guard", "fp16-integers", "fp32-layer"], "test_fp16_range.py")
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

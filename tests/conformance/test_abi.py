@@ -5,15 +5,14 @@ import re
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from tests.conformance import cudla, impostor
 from tests.conformance.mixer import PLAIN
 from tests.conformance.target import Dla
+from tests.conftest import ROOT
 
-ROOT = Path(__file__).parents[2]
 ABI = (ROOT / "native/cudla/abi.h").read_text()
 RELEASES = ("13.2.86", "13.4.92", "13.5.76")
 

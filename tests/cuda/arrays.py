@@ -77,3 +77,7 @@ def awkward_values(shape, dtype, scale, seed=0):
 def addends(seed=0):
     """Two inputs of the sample, whose sum is exact."""
     return np.random.default_rng(seed).integers(0, 64, (2, 1, 32, 32, 32)).astype(np.float32)
+
+
+def on_gpu(arrays):
+    return [cuda.GpuArray.from_host(array) for array in arrays]

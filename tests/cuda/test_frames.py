@@ -12,8 +12,8 @@ from dla_toolkit.packing import make_packer
 from dla_toolkit.runtime.cuda.interop import StreamWork
 from dla_toolkit.runtime.cuda.resizing import GpuResizer
 from tests import yolos
-from tests.cuda.arrays import Mirror
-from tests.cuda.test_submit import on_gpu, written_late
+from tests.cuda.arrays import Mirror, on_gpu
+from tests.cuda.test_submit import written_late
 from tests.packing.frames import any_frame, any_preprocess, any_size
 from tests.packing.reference import KINDS
 from tests.runtime.models import SMALL, chain, relay, relay_case, relu, same, with_interface

@@ -106,7 +106,7 @@ def run_packer(packer, array):
         ),
     ],
 )
-def test_frames_are_normalised_as_on_the_cpu(format, scale, frame, channels, cropped):
+def test_frames_are_normalized_as_on_the_cpu(format, scale, frame, channels, cropped):
     preprocess = PRESETS["imagenet"] if channels == 3 else Preprocess(mean=(0.4,), std=(0.3,))
     normalization = preprocess.normalization(frame, channels)
     height, width, extra = 7, 37 if cropped else 64, 5 * cropped

@@ -10,14 +10,10 @@ import pytest
 
 from dla_toolkit import DeviceError, InputError, Pool, build_loadable, cuda, virtual
 from dla_toolkit.errors import ClosedError, RingFullError
-from tests.cuda.arrays import addends, arrange
+from tests.cuda.arrays import addends, arrange, on_gpu
 from tests.tiny import Tiny
 
 NAP_S = 0.2
-
-
-def on_gpu(arrays):
-    return [cuda.GpuArray.from_host(array) for array in arrays]
 
 
 def build(net, *outputs, **options):

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,6 +14,7 @@ from dla_toolkit.errors import MachineError
 from dla_toolkit.runtime import driver
 from tests.command import refusal, toolkit, toolkit_json
 from tests.conformance import impostor
+from tests.conftest import ROOT
 from tests.system.fake_root import (
     BARE_CONTAINER,
     DEVICE_TREE,
@@ -253,11 +253,10 @@ def test_an_install_that_only_runs_is_told_so(monkeypatch, tmp_path):
 
 
 def test_the_page_lists_every_code():
-    root = Path(__file__).parents[2]
-    sources = "".join(path.read_text() for path in (root / "dla_toolkit").rglob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "dla_toolkit").rglob("*.py"))
     codes = set(re.findall(r'\bProblem\(\s*"([a-z-]+)"', sources))
     assert len(codes) > 15
-    assert {code for code in codes if f"`{code}`" not in (root / "docs/board.md").read_text()} == set()
+    assert {code for code in codes if f"`{code}`" not in (ROOT / "docs/board.md").read_text()} == set()
 
 
 @pytest.mark.parametrize(("given", "used"), [(None, "32"), ("4", "4")])

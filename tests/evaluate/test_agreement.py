@@ -92,7 +92,7 @@ def test_miou_is_that_of_the_confusion_matrix():
     assert 85 < agreement.other < 95
 
 
-def test_embeddings():
+def test_embeddings_go_by_rank_1_and_by_cosine():
     first, second = [[1, 0], [2, 0.2], [0, 1], [0.1, 3]], [[1, 0], [2, 0.2], [0, 1], [3, -0.1]]
     rank_1, agreement, same = tallied(scenes.task("embed"), first, second, [0, 0, 1, 1]).scores()
     assert (rank_1.float, rank_1.other, same.other) == (100, 25, 25)

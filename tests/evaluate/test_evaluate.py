@@ -21,13 +21,10 @@ from tests import models, tiny, yolos
 from tests.command import refusal, toolkit, toolkit_json
 from tests.tiny import Tiny
 
+pytestmark = pytest.mark.usefixtures("in_scratch")
+
 FRAME = 120, 80
 EVALUATE = "evaluate", "m.dla", "--model", "m.onnx", "--data", "images"
-
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def pictures(count, size=FRAME):

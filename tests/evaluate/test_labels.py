@@ -14,13 +14,10 @@ from dla_toolkit.tasks.metrics import tally_for
 from tests.evaluate import scenes
 from tests.evaluate.scenes import SIZE, task
 
+pytestmark = pytest.mark.usefixtures("in_scratch")
+
 CLEAN = "0 0.5 0.5 0.2 0.5\n2 0.25 0.25 0.5 0.5\n"
 NAMED = task(names=("cat", "traffic light", "dog"))
-
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def write(contents):
@@ -85,7 +82,7 @@ def test_utf_16_is_refused_by_name():
         yolo(CLEAN.encode("utf-16"))
 
 
-def test_shapes():
+def test_polygons_corners_and_keypoints_are_read_for_their_tasks():
     square = "1 0 0 0.5 0 0.5 0.5 0 0.5"
     assert yolo(square, task("segment")).masks[0].pixels.sum() == 30 * 22
     assert yolo(square, task("obb")).corners.tolist() == [[[0, 0], [30, 0], [30, 22], [0, 22]]]

@@ -1,18 +1,9 @@
-import json
-
 import pytest
-from click.testing import CliRunner
 
 from dla_toolkit import build_loadable
-from dla_toolkit.cli import main
+from tests.command import refusal, toolkit, toolkit_json
 from tests.loadable.orin_like import orin_like
 from tests.tiny import Tiny
-
-
-def inspect(*arguments, status=0):
-    result = CliRunner().invoke(main, ["inspect", *map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout) if "--json" in arguments else result.output
 
 
 def brief(tensors):
@@ -24,7 +15,7 @@ def brief(tensors):
 )
 def test_the_sample(tmp_path, precision, stored):
     path = build_loadable(precision=precision, target="virtual").save(tmp_path / "sum é.dla")
-    report = inspect(path, "--json")
+    report = toolkit_json("inspect", path)
     assert brief(report["inputs"] + report["outputs"]) == [
         [name, [1, 32, 32, 32], *stored] for name in ("inputA", "inputB", "output")
     ]
@@ -33,12 +24,12 @@ def test_the_sample(tmp_path, precision, stored):
         ["sum"],
         precision,
     )
-    assert "for the virtual DLA" in inspect(path)
+    assert "for the virtual DLA" in toolkit("inspect", path).stdout
 
 
 def test_with_no_manifest_tensors_are_in_the_files_order(tmp_path):
     (tmp_path / "bare.dla").write_bytes(bytes(build_loadable(target="virtual")))
-    report = inspect(tmp_path / "bare.dla", "--json")
+    report = toolkit_json("inspect", tmp_path / "bare.dla")
     assert [(tensor["name"], tensor["stored_name"]) for tensor in report["inputs"]] == [
         ("inputB", "inputB'"),
         ("inputA", "inputA'"),
@@ -51,16 +42,16 @@ def test_a_split_model(tmp_path):
     long_name = "a name that cuDLA would cut short " * 4
     model = net.save(tmp_path / "split.onnx", net.Exp(net.conv(net.input(1, 3, 8, 8, name=long_name), 4)))
     folder = build_loadable(model, allow_host=True, input_format="chw16", target="virtual").save(tmp_path / "split")
-    report = inspect(folder, "--json")
+    report = toolkit_json("inspect", folder)
     assert [part["kind"] for part in report["parts"]] == ["loadable", "host"]
     assert brief(report["inputs"]) == [[long_name, [1, 3, 8, 8], "float16", "chw16", 2048, None]]
     assert brief(report["outputs"])[0][1:] == [[1, 4, 8, 8], "float32", None, None, None]
-    assert "01-host.onnx: ONNX part for the host" in inspect(folder)
+    assert "01-host.onnx: ONNX part for the host" in toolkit("inspect", folder).stdout
 
 
 def test_pools_and_layers_are_printed_and_names_stay_text(tmp_path):
     (tmp_path / "orin.dla").write_bytes(orin_like(layers=["\x1b[2J\nlayer"], output_name="[red]\x1b[31m'"))
-    text = inspect(tmp_path / "orin.dla")
+    text = toolkit("inspect", tmp_path / "orin.dla").stdout
     assert "SRAM 948 KiB" in text
     assert "\\x1b[2J\\nlayer" in text
     assert "[red]\\x1b[31m" in text
@@ -70,8 +61,8 @@ def test_a_manifest_that_lists_other_tensors_is_refused(tmp_path):
     path = build_loadable(target="virtual").save(tmp_path / "sum.dla")
     manifest = tmp_path / "sum.dla.json"
     manifest.write_text(manifest.read_text().replace('"inputB"', '"inputC"'))
-    assert "its manifest lists 'inputA', 'inputC'" in inspect(path, status=2)
+    assert "its manifest lists 'inputA', 'inputC'" in refusal("inspect", path)
 
 
 def test_a_missing_file_is_bad_input(tmp_path):
-    assert "Cannot read" in inspect(tmp_path / "none.dla", status=2)
+    assert "Cannot read" in refusal("inspect", tmp_path / "none.dla")

@@ -1,4 +1,4 @@
-"""uint8 frames are normalised while they are packed, to the same bits as if NumPy had done it first."""
+"""uint8 frames are normalized while they are packed, to the same bits as if NumPy had done it first."""
 
 import numpy as np
 import pytest

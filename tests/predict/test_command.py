@@ -12,7 +12,7 @@ from pycocotools import mask as coco_mask
 
 from dla_toolkit import Predictor, virtual
 from tests import yolos
-from tests.command import refusal, toolkit, toolkit_json
+from tests.command import every_file, refusal, toolkit, toolkit_json
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +25,6 @@ def photos(tmp_path, monkeypatch):
 
 def records(folder="predictions"):
     return [json.loads(line) for line in Path(folder, "predictions.jsonl").read_bytes().splitlines()]
-
-
-def everything():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
 def save_video(path, count, size):
@@ -144,6 +140,6 @@ def test_no_file_of_the_users_is_touched(built, source, output, message):
     os.mkfifo("pipe.mp4")
     for name in ("mine/predictions.jsonl", "notes.txt", "broken.mp4"):
         Path(name).write_text('{"mine": 1}')
-    before = everything()
+    before = every_file()
     assert message in refusal("predict", built("v8"), source, "-o", output)
-    assert everything() == before
+    assert every_file() == before

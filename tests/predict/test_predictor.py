@@ -55,7 +55,7 @@ def test_the_cells_that_pass_give_what_the_models_own_tail_gives(built, head):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["v8-segment", "v8-obb", "v5", "x-undecoded", "26-end-to-end"])
-def test_so_they_do_in_int8(head, tmp_path):
+def test_the_cells_that_pass_give_the_tails_results_in_int8_too(head, tmp_path):
     pictures = [yolos.picture(96, 64, seed).transpose(2, 0, 1)[None] / np.float32(255) for seed in range(8)]
     options = {"precision": "int8", "calibration_data": pictures, "accept_loss": True}
     loadable = build_loadable(yolos.HEADS[head](tmp_path / "m.onnx"), allow_host=True, preprocess="yolo", **options)

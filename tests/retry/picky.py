@@ -7,12 +7,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+import dla_toolkit
 from dla_toolkit import building
 from dla_toolkit.compiler.backends.base import Toolchain
 from dla_toolkit.compiler.backends.tensorrt import BuilderCrashError, NetworkRefusedError, messages
 from dla_toolkit.compiler.backends.virtual import VirtualBackend
 from dla_toolkit.compiler.ir.query import origins
 from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
+from dla_toolkit.measure import plain_sqnr_db
+from dla_toolkit.onnx_session import open_session
 from tests.tensorrt_backend.fake_refusals import complain, first_refusal
 from tests.tensorrt_backend.parts import named
 from tests.tiny import Tiny
@@ -81,3 +84,10 @@ def keywords(precision):
 
 def forms_of(loadable):
     return [workaround.form for workaround in loadable.manifest.build.workarounds]
+
+
+def assert_computes(loadable, model):
+    x = samples(9)[8:]
+    with dla_toolkit.Context(loadable) as context:
+        found = plain_sqnr_db(open_session(model.read_bytes()).run(None, {"x": x})[0], context.submit(x))
+    assert found > {"fp16": 55, "int8": 25}[loadable.manifest.build.precision]

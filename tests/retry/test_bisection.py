@@ -21,8 +21,7 @@ from dla_toolkit.compiler.retry.open_part import OpenPart
 from dla_toolkit.loadable.manifest import HostPart
 from tests.command import toolkit
 from tests.retry import picky
-from tests.retry.picky import Picky, chain, forms_of, keywords, samples
-from tests.retry.test_second_forms import assert_computes
+from tests.retry.picky import Picky, assert_computes, chain, forms_of, keywords, samples
 from tests.tensorrt_backend.fake import install
 from tests.tensorrt_backend.parts import int8_part, named
 from tests.tiny import Tiny

@@ -13,7 +13,7 @@ from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.retry import bug_report, checks
 from dla_toolkit.compiler.retry.forms import SecondForms
 from dla_toolkit.compiler.retry.open_part import OpenPart
-from tests.compiler.random_models import RandomModel
+from tests.compiler.random_models import RandomModel, input_shapes
 from tests.stages import run_until
 
 
@@ -40,9 +40,8 @@ def assert_finished(part, *, fuse_conv_add):
 def test_second_forms_and_pieces_are_finished_parts(seed):
     maker, fuse = RandomModel(seed), seed % 2 == 1
     model = maker.build(layers=4 + seed % 7)
-    weights = {tensor.name for tensor in model.graph.initializer}
-    shapes = {v.name: [side.dim_value for side in v.type.tensor_type.shape.dim] for v in model.graph.input}
-    data = [{name: maker.random.standard_normal(shapes[name], np.float32) for name in shapes if name not in weights}]
+    shapes = input_shapes(model)
+    data = [{name: maker.random.standard_normal(shape, np.float32) for name, shape in shapes.items()}]
     int8 = {"precision": "int8", "calibration_data": data, "fuse_conv_add": fuse, "repair": False}
     job = run_until(pipeline.choose_formats, model, allow_host=True, accept_loss=True, **int8)
     parts = list(job.plan.parts)

@@ -20,7 +20,7 @@ from dla_toolkit.onnx_session import open_session
 from tests.command import toolkit
 from tests.compiler.exports import operators
 from tests.retry import picky
-from tests.retry.picky import Picky, forms_of, keywords, samples
+from tests.retry.picky import Picky, assert_computes, forms_of, keywords, samples
 from tests.tensorrt_backend.fake import install
 from tests.tensorrt_backend.parts import fp16_part
 from tests.tiny import Tiny, random_feeds, run
@@ -43,13 +43,6 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def prepared(model):
     return {each: dla_toolkit.prepare(model, model.parent / each, **keywords(each)) for each in ("fp16", "int8")}
-
-
-def assert_computes(loadable, model):
-    x = samples(9)[8:]
-    with dla_toolkit.Context(loadable) as context:
-        found = plain_sqnr_db(open_session(model.read_bytes()).run(None, {"x": x})[0], context.submit(x))
-    assert found > {"fp16": 55, "int8": 25}[loadable.manifest.build.precision]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import dla_toolkit
 from dla_toolkit.compiler import cost, pipeline
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.ir.query import dims, origins
-from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.rewrites.speed import PASSES, concats
 from dla_toolkit.compiler.rewrites.speed.tuner import Tuner
 from dla_toolkit.compiler.timing.layers import layers_of
@@ -18,6 +17,7 @@ from dla_toolkit.measure import sqnr_db
 from tests.rewrites.cases import Case, build
 from tests.rewrites.harness import assert_same_numbers, check_variants, every_tensor, objections
 from tests.rewrites.speed_cases import SPEED_CASES, Eager, activation, same, small_case, tuned
+from tests.stages import run_until
 from tests.tiny import Tiny, random_feeds, run
 
 EXAMPLES = [4, pytest.param(20, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.full)]
@@ -112,8 +112,7 @@ def test_the_exports_own_cache_still_serves(name, tmp_path):
         tensor: float(abs(array).max()) for tensor, array in every_tensor(original, random_feeds(original)).items()
     }
     (tmp_path / "cache").write_bytes(format_cache({tensor: peak / 127 for tensor, peak in peaks.items()}))
-    options = ModelOptions(precision="int8", calibration_cache=tmp_path / "cache")
-    job = pipeline.run(pipeline.Compilation(tmp_path / "model.onnx", options), until=pipeline.simulate)
+    job = run_until(pipeline.simulate, tmp_path / "model.onnx", precision="int8", calibration_cache=tmp_path / "cache")
     assert job.plan.sources
     assert not job.records.int8.fp16_layers
     assert not job.records.accuracy.fault
@@ -168,8 +167,7 @@ def test_any_mixture(examples):
 
 def built(model, **options):
     data = [random_feeds(model, seed) for seed in range(4)]
-    options = ModelOptions(precision="int8", calibration_data=data, **options)
-    return pipeline.run(pipeline.Compilation(ir.to_proto(model), options), until=pipeline.simulate)
+    return run_until(pipeline.simulate, ir.to_proto(model), precision="int8", calibration_data=data, **options)
 
 
 @pytest.mark.parametrize(
@@ -193,8 +191,9 @@ def test_the_cache_that_prepare_writes_serves_without_the_speedups_too(tmp_path)
     job = built(model, repair=False)
     assert job.plan.sources
     (tmp_path / "cache").write_bytes(format_cache(RecipeFile.from_bytes(job.recipes).calibration_cache))
-    options = ModelOptions(precision="int8", calibration_cache=tmp_path / "cache", speedups=False)
-    again = pipeline.run(pipeline.Compilation(ir.to_proto(model), options), until=pipeline.simulate)
+    again = run_until(
+        pipeline.simulate, ir.to_proto(model), precision="int8", calibration_cache=tmp_path / "cache", speedups=False
+    )
     assert not again.records.int8.fp16_layers
 
 

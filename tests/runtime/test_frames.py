@@ -35,7 +35,7 @@ def close(actual, expected):
     ],
     ids=["channels first", "channels last, a batch", "not the picture itself"],
 )
-def test_frames_are_normalised_and_floats_still_go_in_as_the_model_has_them(kind, nchw, shape, axes, format):
+def test_frames_are_normalized_and_floats_still_go_in_as_the_model_has_them(kind, nchw, shape, axes, format):
     pixels = frames(kind, nchw[0])
     values = normalized(pixels, kind)
     values = values if axes == NHWC_AXES else values.transpose(0, 3, 1, 2)

@@ -72,10 +72,13 @@ def run(loadable):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("subject", SUBJECTS)
-def test_every_single_change(subject):
+def test_every_single_change_gives_a_result_or_our_error(subject):
     loadable = SUBJECTS[subject]()
     manifests = list(readable_manifests(loadable))
     assert len(manifests) > 30
+    results = 0
     for manifest in manifests:
         with contextlib.suppress(DlaError):
             run(Loadable(loadable.contents, manifest))
+            results += 1
+    assert 0 < results < len(manifests), "some changes are harmless, and some must be refused"

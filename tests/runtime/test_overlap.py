@@ -10,15 +10,12 @@ import pytest
 from dla_toolkit import DeviceError, RingFullError, cuda, virtual
 from dla_toolkit.loadable.container import LoadableFile
 from dla_toolkit.runtime.dla_module import SYNCHRONOUS
+from tests.cuda.arrays import on_gpu
 from tests.runtime.models import TIMEOUT_S, check_sum, fail_from, failures_among, fill_buffers, open_sum, terms
 from tests.waiting import until
 
 LIFETIMES = ["latest", "until_read", "sticky"]
 EXECUTION_MODE = "CUDA_EXTERNAL_ENGINE_EXECUTION_MODE"
-
-
-def on_gpu(seed):
-    return [cuda.GpuArray.from_host(array) for array in terms(seed)]
 
 
 def submitted_while_paused(context):
@@ -159,7 +156,7 @@ def test_each_handle_counts_with_its_file_and_its_dram_pools(monkeypatch):
 def test_gpu_tasks_start_at_once_on_the_one_handle(cuda_driver, failing):
     virtual.configure(fault_poisons_cuda=False)
     with open_sum("hybrid") as context, cuda.Stream() as stream:
-        feeds = [on_gpu(seed) for seed in range(4)]
+        feeds = [on_gpu(terms(seed)) for seed in range(4)]
         outs = [context.submit(*feeds[0]) for _ in feeds]
         virtual.fail_task(after=failing)
         virtual.configure(paused=True)
@@ -191,7 +188,7 @@ def test_a_slow_stream_holds_back_only_the_slot_that_it_has_yet_to_unpack(cuda_d
 
 def test_a_gpu_task_without_overlap_waits_or_refuses(cuda_double):
     with open_sum("hybrid", overlap=False) as context, concurrent.futures.ThreadPoolExecutor(1) as threads:
-        feeds = [on_gpu(seed) for seed in range(2)]
+        feeds = [on_gpu(terms(seed)) for seed in range(2)]
         outs = [context.submit(*feeds[0]) for _ in feeds]
         with virtual.configured(paused=True):
             context.submit_async(*feeds[0], out=outs[0])

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from dla_toolkit import ClosedError, DeviceError, DeviceTimeoutError, InputError, Pool, RingFullError, virtual
-from tests.runtime.models import SMALL, pair, relay, relay_case, relu, same, sample, small_sum
+from tests.runtime.models import SMALL, pair, relay, relay_case, relu, same, sample, small_sum, terms
 from tests.waiting import until
 
 
 def items(seeds):
-    return (pair(seed, shape=SMALL) for seed in seeds)
+    return map(terms, seeds)
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_the_sources_own_error_comes_after_its_results_and_the_pool_goes_on(pool
     same(list(itertools.islice(results, 3)), [a + b for a, b in items(range(3))])
     with pytest.raises(EOFError):
         next(results)
-    same(next(pool.map(items([7]))), np.add(*next(items([7]))))
+    same(next(pool.map(items([7]))), np.add(*terms(7)))
 
 
 @pytest.mark.parametrize("one", [3, {"a": 0, "b": 0}], ids=str)
@@ -71,7 +71,7 @@ def test_map_refuses_what_is_not_a_stream_of_items(pool, one):
 
 def test_work_flows_to_the_core_that_is_free(pool):
     virtual.fail_task("hang", core=0)
-    stuck = pool.submit_async(*next(items([0])))
+    stuck = pool.submit_async(*terms(0))
     for a, b in items(range(20)):
         same(pool.submit(a, b), a + b)
     assert not stuck.done()
@@ -102,14 +102,14 @@ def test_newest_frames_fill_both_cores_and_then_replace_one_another(pool):
     futures = [pool.submit_newest(*item) for item in items(range(10))]
     assert pool.dropped == 7
     virtual.configure(paused=False)
-    same(futures[-1].result(), np.add(*next(items([9]))))
+    same(futures[-1].result(), np.add(*terms(9)))
 
 
 def test_a_core_that_failed_for_good_gets_no_more_work():
     with Pool(small_sum(), device="virtual", timeout_s=0.2) as pool:
         virtual.fail_task("hang", core=0)
         with pytest.raises(DeviceTimeoutError):
-            pool.submit(*next(items([0])))
+            pool.submit(*terms(0))
         same(list(pool.map(items(range(6)))), [a + b for a, b in items(range(6))])
         virtual.clear_faults()
         until(lambda: any(record.core == 0 for record in virtual.task_records()))

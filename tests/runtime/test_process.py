@@ -1,10 +1,10 @@
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.runtime.models import sample
 
 
@@ -12,7 +12,7 @@ from tests.runtime.models import sample
 def play(tmp_path):
     def run(name, mode="standalone"):
         command = [sys.executable, "-m", "tests.runtime.scenarios", name, sample().save(tmp_path / "sum.dla"), mode]
-        return subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=Path(__file__).parents[2])
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=ROOT)
 
     return run
 

@@ -1,11 +1,11 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from dla_toolkit import system
 from dla_toolkit.errors import MachineError
+from tests.conftest import ROOT
 from tests.system.fake_root import BARE_CONTAINER, DRIVER, HOST1X, LIBRARY, ORIN, fake_root, release, without
 
 HWMON = "sys/class/hwmon"
@@ -119,7 +119,7 @@ def test_power_is_read_from_the_rail_that_feeds_dla(monkeypatch, tmp_path):
 
 def venv_choices(site):
     """With no site-packages but `site`, as before pip has run."""
-    script = Path(__file__).parents[2] / "scripts/venv_choices.py"
+    script = ROOT / "scripts/venv_choices.py"
     run = "import runpy, sys; sys.path.append(sys.argv.pop()); runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     commands = ([sys.executable, "-S", "-c", run, script, choice, site] for choice in ("python", "flags", "extras"))
     return [subprocess.check_output(command, text=True).strip() for command in commands]
@@ -159,6 +159,6 @@ def test_set_up_keeps_a_recent_onnxruntime_gpu(tmp_path, gpu_build, is_kept):
     for name, fields in installed.items():
         (tmp_path / f"{name}-0.dist-info").mkdir()
         (tmp_path / f"{name}-0.dist-info/METADATA").write_text(f"Name: {name}\n{fields}")
-    command = [sys.executable, "-S", Path(__file__).parents[2] / "scripts/venv_choices.py", "requirements", "jetson"]
+    command = [sys.executable, "-S", ROOT / "scripts/venv_choices.py", "requirements", "jetson"]
     lines = subprocess.check_output(command, text=True, env={"PYTHONPATH": str(tmp_path)}).splitlines()
     assert lines == [*always, *["onnxruntime>=1.23"] * (not is_kept), "numpy<2"]

@@ -10,7 +10,7 @@ import pytest
 import dla_toolkit
 from dla_toolkit.compiler.timing.model import FITTED
 from tests.command import refusal, toolkit, toolkit_json
-from tests.system.fake_root import fake_root
+from tests.system.fake_root import ORIN, fake_root
 from tests.tiny import Tiny
 from tests.yolos import yolov8
 
@@ -89,9 +89,9 @@ def test_modules_modes_and_clocks(model):
 
 
 def test_on_a_board_the_default_is_its_own_clock(model, monkeypatch, tmp_path):
-    fake_root(monkeypatch, tmp_path)
-    found = dla_toolkit.estimate(model)
-    assert found.clock_mhz == dla_toolkit.system.dla_clock_cap_hz() / 1e6
+    caps = {name: "905000000\n" for name in ORIN if "clk_cap" in name}  # No power mode has this clock.
+    fake_root(monkeypatch, tmp_path, ORIN | caps)
+    assert dla_toolkit.estimate(model).clock_mhz == 905
 
 
 def test_two_cores_gain_little_when_weights_are_the_limit():

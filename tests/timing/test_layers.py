@@ -5,9 +5,9 @@ import pytest
 
 from dla_toolkit.compiler import pipeline
 from dla_toolkit.compiler.estimating import predicted_layers
-from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.timing.model import FITTED, LEAST, MOST, Clocks, HardwareLayer, Parameters, WorkTable
 from dla_toolkit.errors import InputError
+from tests.stages import run_until
 from tests.tiny import Tiny
 
 
@@ -15,8 +15,7 @@ def layers_of(model, precision="int8", **options):
     blocked = "chw32" if precision == "int8" else "chw16"
     if "layer_precision" not in options:
         options = {"input_format": blocked, "output_format": blocked, **options}
-    job = pipeline.Compilation(model, ModelOptions(precision=precision, **options))
-    return predicted_layers(pipeline.run(job, until=pipeline.judge))
+    return predicted_layers(run_until(pipeline.judge, model, precision=precision, **options))
 
 
 def operators(layers):

@@ -8,8 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import RuntimeException
 
 import dla_toolkit
 from tests.compiler.exports import run_original
-from tests.compiler.random_models import RandomModel
-from tests.compiler.test_random_models import seeds
+from tests.compiler.random_models import RandomModel, input_shapes, seeds
 
 GOOD_DB = 20
 WRONG_DB = 3
@@ -19,15 +18,10 @@ def case(seed, *, any_range):
     """A model, with 12 samples to build it on and 6 fresh ones."""
     maker = RandomModel(seed)
     model, random = maker.build(layers=2 + seed % 7), np.random.default_rng(seed)
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = {v.name: [side.dim_value for side in v.type.tensor_type.shape.dim] for v in model.graph.input}
+    inputs = input_shapes(model)
     size, offset = (10 ** random.uniform(-4, 4.5), random.choice([0, 0, 1.5, 20])) if any_range else (1, 0)
     samples = [
-        {
-            name: np.float32(size * (offset + random.standard_normal(shape)))
-            for name, shape in inputs.items()
-            if name not in weights
-        }
+        {name: np.float32(size * (offset + random.standard_normal(shape))) for name, shape in inputs.items()}
         for _ in range(18)
     ]
     return model, samples[:12], samples[12:]

@@ -4,13 +4,13 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from dla_toolkit import DeviceError, virtual
 from tests.conformance.cudla import Status, status_of
 from tests.conformance.mixer import PLAIN, Mixer
+from tests.conftest import ROOT
 
 
 def test_each_set_up_call_can_fail(stand_in):
@@ -180,7 +180,7 @@ kept = busy_handle()
 def test_exit_and_fork_with_arithmetic_under_way(stand_in, tmp_path):
     (tmp_path / "busy.dla").write_bytes(bytes(stand_in.build(Mixer(shape=(1, 32, 64, 64), channels=64))))
     command = [sys.executable, "-W", "ignore", "-c", CHILD, tmp_path / "busy.dla"]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stderr) == (0, "")
 
 

@@ -82,16 +82,14 @@ def found_at(path):
         return None
 
 
-CHANGES = pytest.mark.parametrize(
-    ("name", "old", "new"),
-    [
-        *(("m.dla", *pair) for pair in [("a", "b"), ("a", "c"), ("c", "a"), ("a", "bare"), ("bare", "a"), (None, "a")]),
-        *(("m/", *pair) for pair in [("split", "split b"), ("split", "c"), ("a", "split"), (None, "split")]),
-    ],
-)
+REPLACEMENTS = [
+    *(("m.dla", *pair) for pair in [("a", "b"), ("a", "c"), ("c", "a"), ("a", "bare"), ("bare", "a")]),
+    *(("m/", *pair) for pair in [("split", "split b"), ("split", "c"), ("a", "split")]),
+]
+FIRST_WRITES = [("m.dla", None, "a"), ("m/", None, "split")]
 
 
-@CHANGES
+@pytest.mark.parametrize(("name", "old", "new"), REPLACEMENTS + FIRST_WRITES)
 @pytest.mark.parametrize("is_undone", [False, True])
 def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_blocks_nothing(tmp_path, builds, name, old, new, is_undone):
     """A copy of the folder at that moment is what a kill would leave, and what a reader would see."""
@@ -130,9 +128,9 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_blocks_nothing(tmp_pat
     assert seen == {0, 1}
 
 
-@CHANGES
+@pytest.mark.parametrize(("name", "old", "new"), REPLACEMENTS)
 def test_a_reader_overtaken_at_any_step_gets_the_old_or_the_new(tmp_path, builds, name, old, new):
-    for step in itertools.count() if old else ():
+    for step in itertools.count():
         path, steps = f"{tmp_path}/{step}/{name}", itertools.count()
         builds[old].save(path)
         with before_each(OPERATIONS, lambda s=step, p=path, n=steps: next(n) == s and builds[new].save(p)):
@@ -140,6 +138,7 @@ def test_a_reader_overtaken_at_any_step_gets_the_old_or_the_new(tmp_path, builds
         assert (opened.contents, bool(opened.manifest)) in [essence(builds[key])[:2] for key in (old, new)]
         if next(steps) <= step:
             break
+    assert step > 1, "the reader was never overtaken"
 
 
 def test_a_reader_outlasts_a_manifest_that_comes_and_goes(tmp_path, builds):
