@@ -15,11 +15,10 @@ import onnx_ir as ir
 from dla_toolkit.compiler.ir import ops, query
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.intervals import UNBOUNDED, Interval, result_interval
-from dla_toolkit.compiler.numerics.int8_model import neighbours, tensors
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE, neighbours, tensors
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 
-_CODES_A_SIDE = 127
 _FREE_TOPS = Interval(1.0, 127.0)  # A Clip from 0 to such a top is one activation on DLA, as a Relu is.
 _WIDEST_TIE = 2.0
 _ROUNDING_LAYERS = (*ops.TRAINED, *ops.ELEMENTWISE, *ops.POOLS, "Concat")
@@ -42,7 +41,7 @@ class ImpliedClips:
         """The results of the Clips that are more than one activation on DLA."""
 
     def mark(self, quantize: ir.Node, ends: Interval, scale: float) -> ir.Value:
-        """Returns what the readers of the codes are to read."""
+        """Marks a QuantizeLinear's range, and returns what the readers of its codes are to read."""
         self._editor.place = quantize
         marked = self._editor.add("Identity", query.operand(quantize))
         self._marks[marked] = _Range(ends, scale)
@@ -62,7 +61,7 @@ class ImpliedClips:
             source, (ends, scale) = query.operand(node), self._marks[result]
             layers = (*neighbours(source), *result.consumers())
             is_rounded = any(layer.op_type in _ROUNDING_LAYERS and policy.is_int8(layer) for layer in layers)
-            saturates_at = scale * _CODES_A_SIDE if is_rounded and widest[result] <= _WIDEST_TIE * scale else math.inf
+            saturates_at = scale * MAX_CODE if is_rounded and widest[result] <= _WIDEST_TIE * scale else math.inf
             before, is_private = known.get(source, UNBOUNDED), query.sole_consumer(source) is node
             clipped = self._replace(node, _needed(ends, before, saturates_at, scale, result))
             after = Interval(max(before.low, ends.low), min(before.high, ends.high))
@@ -94,7 +93,7 @@ class ImpliedClips:
         return clipped
 
     def _widest_tied_scales(self) -> dict[ir.Value, float]:
-        """DLA gives one range to the tensors around a pool or Concat, and to an ElementWise's inputs."""
+        """The widest scale that each mark is tied to, around a pool or Concat or among an ElementWise's inputs."""
         sets = query.DisjointSets()
         for node in self._model.graph:
             if node.op_type in (*ops.POOLS, "Concat") or node.outputs[0] in self._marks:
@@ -143,7 +142,7 @@ def with_saturation(plan: Plan, scales: Mapping[str, float]) -> Plan:
         editor = Editor(model)
         for value in tensors(model.graph):
             if 0 < (scale := scales.get(query.name_of(value), 0)) < math.inf:
-                ends = Interval(-(_CODES_A_SIDE + 1) * scale, _CODES_A_SIDE * scale)
+                ends = Interval(-(MAX_CODE + 1) * scale, MAX_CODE * scale)
                 editor.insert_after(value, functools.partial(_add_clip, editor, bounds=ends))
         return dataclasses.replace(part, model=model)
 

@@ -12,8 +12,9 @@ from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 from dla_toolkit.loadable.layout import BLOCKED_FORMAT
 from dla_toolkit.loadable.manifest import Binding
 
+MAX_CODE = 127
 FUSE_SCALE = 1.0
-"""On a convolution's output that feeds an Add, this tells DLA's compiler to fuse the two."""
+"""The scale that, on a convolution's output that feeds an Add, tells DLA's compiler to fuse the two."""
 
 
 def int8_policy(part: DlaGraph) -> PrecisionPolicy:
@@ -99,7 +100,10 @@ def tied_groups(part: DlaGraph, stored: Iterable[ir.Value]) -> list[list[ir.Valu
 
 
 def with_unstored_scales(model: ir.Model, scales: Mapping[str, float], policy: PrecisionPolicy) -> dict[str, float]:
-    """TensorRT wants a range even on what an INT8 layer never stores. `model` and `scales` are as `strip_qdq` left."""
+    """The scales, with those that TensorRT wants for tensors that an INT8 layer never stores.
+
+    `model` and `scales` are as `strip_qdq` left them.
+    """
     complete = dict(scales)
     for value in reversed(tensors(model.graph)):
         if query.name_of(value) in scales or not any(map(policy.is_int8, neighbours(value))):
@@ -121,7 +125,7 @@ def with_fp16(part: DlaGraph, layers: Iterable[str], io: Collection[str]) -> Dla
     """The part with these layers, inputs and outputs in FP16 too."""
 
     def bound(bindings: tuple[Binding, ...]) -> tuple[Binding, ...]:
-        """One that is FP16 already keeps its format, which the user may have chosen."""
+        """The bindings with those named in FP16. One that is FP16 already keeps its format, perhaps the user's."""
         return tuple(
             replace(b, precision="fp16", format=BLOCKED_FORMAT["fp16"]) if b.name in io and b.precision == "int8" else b
             for b in bindings

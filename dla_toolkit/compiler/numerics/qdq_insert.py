@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.query import name_of
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE
 from dla_toolkit.types import Array
 
 _EMPTY_CHANNEL_PEAK = 1e-20
@@ -56,7 +56,7 @@ def round_tensor(values: Array, scale: float) -> Array:
 
 
 def insert_qdq(model: ir.Model, scales: Mapping[str, float], weights: Mapping[str, Weights] | None = None) -> None:
-    """Round each tensor that `scales` names, and give each convolution that `weights` names its INT8 weights.
+    """Rounds each tensor that `scales` names, and gives each convolution that `weights` names its INT8 weights.
 
     Inputs and outputs keep their names, and `strip_qdq` gives the same scales back.
     """

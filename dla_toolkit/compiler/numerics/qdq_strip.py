@@ -14,14 +14,13 @@ from dla_toolkit.compiler.ir.intervals import Interval
 from dla_toolkit.compiler.ir.ops import INTEGER_OPERATORS, MOVES_CODES, QDQ
 from dla_toolkit.compiler.ir.query import attribute, name_of, operand, optional_input, sole_consumer
 from dla_toolkit.compiler.numerics.implied_clips import ImpliedClips
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.precision_policy import PrecisionPolicy
 from dla_toolkit.errors import InputError
 from dla_toolkit.types import Array
 
 log = logging.getLogger(__name__)
-
-MAX_CODE = 127
 
 _CODE_LIMITS = {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32768, 32767), "uint16": (0, 65535)}
 
@@ -35,7 +34,7 @@ class _Grid(NamedTuple):
 
 
 def strip_qdq(model: ir.Model, options: ModelOptions | None = None, *, announce: bool = False) -> dict[str, float]:
-    """Make the model a float one, in place. Returns the symmetric INT8 scale of each activation that was quantized.
+    """Makes the model a float one, in place. Returns the symmetric INT8 scale of each activation that was quantized.
 
     With a build's `options`, each range's saturation stays as a Clip unless that build has it anyway. Without them all
     saturation goes, which suits only our own Q/DQ models.
@@ -76,7 +75,7 @@ def strip_qdq(model: ir.Model, options: ModelOptions | None = None, *, announce:
 
 
 def _is_picture(value: ir.Value, options: ModelOptions) -> bool:
-    """Its range ends at black and white, and it must go straight to its convolution."""
+    """Whether the value is a picture input, which ends at black and white and must go straight to its convolution."""
     asked = options.io_format("input")
     takes_pixels = options.preprocessing() is not None or (asked is not None and asked.format == "dla_hwc4")
     return takes_pixels and value.graph is not None and value in value.graph.inputs[:1]
@@ -162,7 +161,7 @@ def _grid(quantize: ir.Node) -> _Grid:
 
 
 def _code_limits(quantize: ir.Node, zero: Array) -> tuple[float, float]:
-    """Those of the type, unless a Clip on the codes narrows them, as it does for fewer than 8 bits."""
+    """The first and last code: those of the type, unless a Clip narrows them, as it does for fewer than 8 bits."""
     first, last = map(float, _limits(quantize, zero))
     node = quantize
     while reader := sole_consumer(node.outputs[0], "Cast", "Clip"):
@@ -175,7 +174,7 @@ def _code_limits(quantize: ir.Node, zero: Array) -> tuple[float, float]:
 
 
 def _bypass(editor: Editor, codes: ir.Value, real: ir.Value) -> None:
-    """Let `real` stand for the codes, as far as the DequantizeLinear nodes that they reach."""
+    """Lets `real` stand for the codes, as far as the DequantizeLinear nodes that they reach."""
     if codes.is_graph_output():
         raise InputError(f"Output {name_of(codes)!r} holds INT8 codes. Export the model with float outputs.")
     for reader in codes.consumers():

@@ -56,7 +56,7 @@ def _round(editor: Editor, value: ir.Value) -> ir.Value:
 
 
 def _round_weights(editor: Editor, node: ir.Node) -> None:
-    """They stay FP16 in the file, which halves it. ONNX Runtime widens them once, as it loads."""
+    """Stores the node's weights as FP16, which halves the file. ONNX Runtime widens them once, as it loads."""
     editor.place = node
     weights = {index: query.constant(value) for index, value in enumerate(node.inputs)}
     if node.op_type == "BatchNormalization":

@@ -29,7 +29,7 @@ def decisive_tensors(float_plan: Plan) -> list[str]:
 
 
 def least_working_ranges(float_plan: Plan) -> dict[str, float]:
-    """For each compared or decisive tensor, the working range that it has whatever the data."""
+    """The working range that each compared or decisive tensor has whatever the data."""
     probabilities: set[str] = set()
     for node in float_plan.nodes:
         held = [name_of(value) in probabilities for value in activations(node)]

@@ -39,7 +39,7 @@ def gate_of(product: ir.Node) -> ir.Value | None:
 
 
 def relevant_interval(value: ir.Value) -> tuple[Array, Array]:
-    """Saturating the value at these limits, one row for each channel, changes nothing that its readers compute."""
+    """The limits, one row for each channel, at which the value can saturate with no change to what its readers give."""
     intervals = [_relevant_to(reader, value) for reader in value.consumers()]
     lows, highs = np.zeros((2, query.dims(value)[1], 1), np.float32)
     for low, high in [UNBOUNDED] if value.is_graph_output() else intervals:
@@ -76,7 +76,7 @@ def _is_rising_ramp(node: ir.Node | None) -> bool:
 
 
 def _is_gated_by_itself(value: ir.Value, product: ir.Node) -> bool:
-    """SiLU and HardSwish: where the value is very negative, the gate is zero."""
+    """Whether the product is a SiLU or HardSwish of the value, whose gate is zero where that is very negative."""
     gate = gate_of(product)
     source = query.made_by(gate, "Sigmoid", "Clip")
     if source is None or gate is value or (source.op_type == "Clip" and query.clip_bounds(source)[0] != 0):

@@ -100,7 +100,7 @@ def ablate(
 
 
 def _working_ranges(plan: Plan, recorded: Mapping[str, float]) -> dict[str, float]:
-    """Of the compared tensors: those that a build has `recorded`, or else the least that the graph allows."""
+    """The compared tensors' working ranges: those that a build `recorded`, or else the least that the graph allows."""
     skipped = after_selection(plan) - {binding.name for part in plan.dla_graphs for binding in part.outputs}
     least = least_working_ranges(plan)
     # A rescaled output saturates where nothing reads it.

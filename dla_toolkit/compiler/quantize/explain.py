@@ -11,8 +11,7 @@ import onnx_ir as ir
 from dla_toolkit._util.progress import track
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.ir.query import dims, name_of, origins
-from dla_toolkit.compiler.numerics.int8_model import int8_policy, layer_nodes
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE, int8_policy, layer_nodes
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.quantize.bounds import SIGMOID_REACH, relevant_interval
@@ -20,7 +19,7 @@ from dla_toolkit.compiler.quantize.calibration.observers import channel_rows, sa
 from dla_toolkit.compiler.quantize.equalization.outputs import host_only_outputs
 from dla_toolkit.compiler.quantize.evaluation import ABLATION_SAMPLES, Evaluator, ablate
 from dla_toolkit.compiler.quantize.mixed_precision.constraints import Fp16Constraints, Fp16Item
-from dla_toolkit.compiler.quantize.mixed_precision.upgrades import Upgrades, estimated_ms
+from dla_toolkit.compiler.quantize.mixed_precision.upgrades import Upgrades
 from dla_toolkit.compiler.quantize.objective.loss import Objective
 from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate, original_name, suit
 from dla_toolkit.compiler.quantize.weights.sequential import FitData
@@ -53,9 +52,9 @@ class LayerRow:
     pins: tuple[str, ...] = ()
     """The layers to keep in FP16 so that this one adds no error. Only the worst layers have them, where that can be."""
     pins_ms: float | None = None
-    """What they add to the estimated time."""
+    """What the pins add to the estimated time."""
     time_share: float | None = None
-    """Of the estimated time. None if the layer is fused into another, or the loadable does not tell."""
+    """The layer's share of the estimated time. None if it is fused into another, or the loadable does not tell."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +182,7 @@ class _Pinning:
         restructured = ((index, name) for index, recipe in parts for name in recipe.restructured_layers)
         copies = ((index, *split) for index, recipe in parts for split in recipe.channel_copies.items())
         self._built = Upgrades(frozenset([*layers, *edges]), frozenset(restructured), frozenset(copies))
-        self._built_ms = self._ms(self._built)
+        self._built_ms = self._built.ms(plan, options)
 
     def with_pins(self, row: LayerRow) -> LayerRow:
         """The row with the layer and its readers as pins: its result is rounded unless they are all in FP16."""
@@ -197,10 +196,7 @@ class _Pinning:
         pinned = self._built.joined(Upgrades(frozenset[Fp16Item]().union(*filter(None, needed))))
         if None in needed or pinned == self._built or not row.error_share:
             return row
-        return replace(row, pins=pins, pins_ms=self._ms(pinned) - self._built_ms)
-
-    def _ms(self, upgrades: Upgrades) -> float:
-        return estimated_ms(upgrades.applied_to(self._plan), self._options)
+        return replace(row, pins=pins, pins_ms=pinned.ms(self._plan, self._options) - self._built_ms)
 
 
 def _losses(candidate: QuantizedCandidate, samples: Sequence[Feeds]) -> dict[ir.Value | ir.Node, float]:

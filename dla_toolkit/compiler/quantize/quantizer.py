@@ -22,13 +22,13 @@ from dla_toolkit.compiler.quantize.assessment import Excitation, TaskJudge
 from dla_toolkit.compiler.quantize.calibration.cache_fit import cache_misfit
 from dla_toolkit.compiler.quantize.calibration.imported_scales import by_present_name, cached_scales
 from dla_toolkit.compiler.quantize.calibration.observers import Observer, sample_capacity
-from dla_toolkit.compiler.quantize.calibration.range_search import RangeSelector
+from dla_toolkit.compiler.quantize.calibration.range_selector import RangeSelector
 from dla_toolkit.compiler.quantize.calibration.sample_split import FEW_HELD_OUT, SampleSplit
 from dla_toolkit.compiler.quantize.equalization.outputs import with_rescaled_outputs
 from dla_toolkit.compiler.quantize.evaluation import Evaluator, score
 from dla_toolkit.compiler.quantize.mixed_precision import constraints
 from dla_toolkit.compiler.quantize.mixed_precision.search import MixedPrecisionSearch, has_accuracy_target
-from dla_toolkit.compiler.quantize.mixed_precision.upgrades import Upgrades, estimated_ms
+from dla_toolkit.compiler.quantize.mixed_precision.upgrades import Upgrades
 from dla_toolkit.compiler.quantize.recipe import QuantizedCandidate, with_rounded_tensors
 from dla_toolkit.compiler.quantize.repair import Repair
 from dla_toolkit.compiler.quantize.trade import Quantization, Trade
@@ -46,7 +46,7 @@ _BIT_DB = 6.0
 
 
 def _require_maps(plan: Plan) -> None:
-    """Only `no_check` lets other tensors this far."""
+    """Refuses a DLA tensor that is not a fixed NCHW map, which only `no_check` lets this far."""
     for value in (value for node in plan.dla_nodes for value in node.outputs):
         if len(static_shape(value) or ()) != 4:
             raise DoesNotFitError(
@@ -103,18 +103,18 @@ class Quantizer:
 
     @property
     def reference(self) -> Plan:
-        """After `run`, the float plan that results are measured against. Its parts have the same outputs as theirs."""
+        """The float plan that results are measured against, with its outputs rescaled as `run` chose."""
         return with_rescaled_outputs(
             self._reference, [each.output_rescalings for each in self._built.candidate.recipes]
         )
 
     @property
     def kept_samples(self) -> list[Feeds]:
-        """After `run`, the samples that are still in memory, the held-out ones first."""
+        """The samples that `run` kept in memory, the held-out ones first."""
         return self._samples.held_out + self._samples.fitted
 
     def mend(self, fault_of: Callable[[Plan], str | None]) -> Quantized | None:
-        """After `run`, keep layers in FP16 until `fault_of` finds nothing. None if that fails or takes too long."""
+        """The result of `run` with FP16 layers that satisfy `fault_of`. None if there are none, or too slow ones."""
         if not self._has_data:
             return None
         try:
@@ -129,7 +129,7 @@ class Quantizer:
         return self._result()
 
     def with_figure(self, record: Int8Record, plan: Plan) -> Int8Record:
-        """At the very end: measure and tell what the task loses in `plan`."""
+        """The record with what the task loses in the final `plan`. The figure is logged too."""
         if self._has_data:
             record = replace(record, figure=self._judge(self._samples.judging).figure(plan))
             report.announce_figure(record, plan.interface.task, self._options.max_drop)
@@ -139,7 +139,7 @@ class Quantizer:
         return TaskJudge(self._reference, samples, is_held_out=bool(self._samples.held_out))
 
     def _ms(self, upgrades: Upgrades) -> float:
-        return estimated_ms(upgrades.applied_to(self._plan), self._options)
+        return upgrades.ms(self._plan, self._options)
 
     def _result(self) -> Quantized:
         (upgrades, candidate), options, repair = self._built, self._options, self._repair
@@ -198,7 +198,7 @@ class Quantizer:
         ]
 
     def _keep_ruined_outputs_in_fp16(self) -> None:
-        """With no data. A Q/DQ model rounds its outputs itself, but a cache only says how large they are."""
+        """Keeps in FP16 the outputs that a cache's ranges would ruin, judged on noise. A Q/DQ model rounds its own."""
         if self._from_model:
             return
         bounds = input_bounds(self._plan.interface, scales=self._from_cache)
@@ -222,7 +222,7 @@ class Quantizer:
             )
 
     def _drop_unsuited_cache(self, evaluator: Evaluator) -> None:
-        """Calibrate from the data instead, if the cache's ranges are poor and plain max calibration is far better."""
+        """Calibrates from the data instead, if the cache's ranges are poor and plain max calibration is far better."""
         if not self._from_cache or self._options.accept_loss:
             return
 
@@ -278,7 +278,7 @@ class Quantizer:
         return self._search(built, evaluator) if has_accuracy_target(options) else built
 
     def _start(self) -> Upgrades:
-        """Begin the repair, with the layers that must be FP16."""
+        """Sets up the repair, and returns the upgrades that every build has: the layers that must be FP16."""
         start = Upgrades(self._fp16)
         self._repair = Repair(self._constraints, self._reference, self._selectors, self._samples, self._method)
         self._start_ms = self._repair.ms(self._repair.unrounded(start))
@@ -311,7 +311,7 @@ class Quantizer:
             selector.notice_ties()
 
     def _read_data(self) -> list[Feeds]:
-        """Some samples are kept, and the last of those are held out. Returns these, which are not yet observed."""
+        """Reads the calibration data, and observes all of it but the held-out samples, which it returns."""
         options, capacity = self._options, sample_capacity(self._plan)
         confirms, samples = options.max_drop is not None, read_samples(options.calibration_data, self._plan.interface)
         if options.repair or confirms:

@@ -11,13 +11,20 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.query import constant, dims, made_by, name_of, optional_input
-from dla_toolkit.compiler.numerics.int8_model import FUSE_SCALE, stored_as_int8, tensors, tied_groups, with_fp16
+from dla_toolkit.compiler.numerics.int8_model import (
+    FUSE_SCALE,
+    MAX_CODE,
+    stored_as_int8,
+    tensors,
+    tied_groups,
+    with_fp16,
+)
 from dla_toolkit.compiler.numerics.qdq_insert import insert_qdq
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.quantize.bounds import bound
 from dla_toolkit.compiler.quantize.equalization.factors import (
     RESCALED,
+    bias_of,
     can_be_shifted,
     from_levels,
     rescale,
@@ -29,7 +36,7 @@ from dla_toolkit.compiler.quantize.equalization.outputs import host_only_outputs
 from dla_toolkit.compiler.quantize.equalization.restructure import restructured
 from dla_toolkit.compiler.quantize.equalization.splitting import Splits, dithers
 from dla_toolkit.compiler.quantize.weights.confidence import FiringCells
-from dla_toolkit.compiler.quantize.weights.sequential import FitData, Rounded, bias_of, round_all
+from dla_toolkit.compiler.quantize.weights.sequential import FitData, Rounded, round_all
 from dla_toolkit.loadable.manifest import Binding, Recipe, WeightMethod
 from dla_toolkit.types import Array
 
@@ -47,7 +54,7 @@ class QuantizedCandidate:
 
     @classmethod
     def of(cls, plan: Plan, recipes: list[Recipe]) -> "QuantizedCandidate":
-        """Applies each recipe to its part. The weights are still in float."""
+        """The plan with each recipe applied to its part. The weights are still in float."""
         plan = with_rescaled_outputs(plan, [recipe.output_rescalings for recipe in recipes])
         applied = [_apply_recipe(part, recipe) for part, recipe in zip(plan.dla_graphs, recipes, strict=True)]
         scales = {value: scale for _, own, _ in applied for value, scale in own.items()}

@@ -13,7 +13,8 @@ from dla_toolkit._util.progress import track
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.calibration.observers import sample_capacity
-from dla_toolkit.compiler.quantize.calibration.range_search import CAUTIOUS, TIGHT, RangeSelector
+from dla_toolkit.compiler.quantize.calibration.range_search import CAUTIOUS, TIGHT
+from dla_toolkit.compiler.quantize.calibration.range_selector import RangeSelector
 from dla_toolkit.compiler.quantize.calibration.sample_split import SampleSplit
 from dla_toolkit.compiler.quantize.calibration.sensitivity import Sensitivity, sensitivities
 from dla_toolkit.compiler.quantize.equalization.outputs import host_only_outputs
@@ -56,13 +57,14 @@ class Repair:
         self._cells: FiringCells | None = None
 
     def unrounded(self, upgrades: Upgrades, method: CalibrationMethod | None = None) -> QuantizedCandidate:
-        """With the weights still in float. Restructured layers need a method that equalizes."""
+        """The quantization with its weights still in float, by `method` or else the one chosen for the upgrades."""
         method = method or self.method_for(upgrades)
         parts = enumerate(zip(self._plan.dla_graphs, self._selectors, strict=True))
         recipes = [selector.recipe(*upgrades.of_part(part, index), method) for index, (part, selector) in parts]
         return QuantizedCandidate.of(self._plan, recipes)
 
     def method_for(self, upgrades: Upgrades) -> CalibrationMethod:
+        """The calibration method for these upgrades. Restructured and split layers need one that equalizes."""
         return self._upgraded_method if upgrades.restructured or upgrades.copies else self.method
 
     def build(self, upgrades: Upgrades) -> QuantizedCandidate:
@@ -79,13 +81,13 @@ class Repair:
         return Ladder(self._constraints, self._selectors, self._upgraded_method)
 
     def weigh(self) -> None:
-        """Let the selectors choose by error, from the stats as they are now."""
+        """Lets the selectors choose by error, from the stats as they are now."""
         for selector, found in zip(self._selectors, self._sensitivities, strict=True):
             selector.weigh(found, TIGHT if self._may_be_tight else CAUTIOUS)
         self._is_weighed = True
 
     def choose_ranges(self, start: Upgrades, most_ms: float) -> Upgrades:
-        """Settle the calibration method, and return the upgrades within `most_ms` that go with it."""
+        """Settles the calibration method, and returns the upgrades within `most_ms` that go with it."""
         self.weigh()
         self._upgraded_method = _UPGRADED[0]
         if self._constraints.options.min_sqnr is None:  # That is about every value, even one that a Sigmoid flattens.
@@ -95,7 +97,8 @@ class Repair:
         ladder = self.ladder()
         unforeseen_ms = self.ms(self.unrounded(start, "max")) - ladder.ms(start)
         rungs = ladder.rungs(start, most_ms - unforeseen_ms, is_asked=False)
-        bought, scores, tried = self.last_within([start, *(rung.upgrades for rung in rungs)], most_ms), {}, []
+        bought = self.last_within([start, *(rung.upgrades for rung in rungs)], most_ms)
+        scores, tried = {}, []
         skipped = ("imported", "sparing cle") if self._may_be_tight else ("imported",)
         for method in track([each for each in get_args(CalibrationMethod) if each not in skipped], "Choosing ranges"):
             candidate = self.unrounded(bought if method in _UPGRADED else start, method)
@@ -108,7 +111,7 @@ class Repair:
         return bought if self.method in _UPGRADED else start
 
     def last_within(self, rising: Sequence[Upgrades], most_ms: float) -> Upgrades:
-        """The ladder does not foresee the scale layers that some gates need, so its last rungs may be too slow."""
+        """The last of these rungs that is within `most_ms` with its gates' scale layers, which the ladder omits."""
 
         @functools.cache
         def is_too_slow(index: int) -> bool:
@@ -119,21 +122,23 @@ class Repair:
         return rising[bisect.bisect_left(range(len(rising)), True, 1, key=is_too_slow) - 1]
 
     def choose_weights(self, upgrades: Upgrades, *, may_fit: bool) -> QuantizedCandidate:
-        """Settle how weights are rounded. With `may_fit`, they may also make up for the activations' errors."""
-        unrounded = self.unrounded(upgrades)
-        layers = (node for part in unrounded.rescaled.dla_graphs for node in int8_convolutions(part))
-        reads_maps = self._objective.reads_maps
-        margins_db: dict[WeightMethod, float] = {"nearest": 0.0}
-        if may_fit and any(is_reconstructible(node, reads_maps) for node in layers):
-            margins_db["reconstruction"] = 0.0 if reads_maps else -_RECONSTRUCTION_MARGIN_DB
-        scores: dict[WeightMethod, float] = {}
-        for method, margin_db in {**margins_db, "gptq": 0.0}.items():
-            if reads_maps and scores.get("reconstruction", -math.inf) > scores.get("nearest", 0) + _CLEAR_DB:
-                break
+        """Settles how weights are rounded. With `may_fit`, they may also make up for the activations' errors."""
+        unrounded, reads_maps = self.unrounded(upgrades), self._objective.reads_maps
+        best = unrounded.with_weights("nearest", self._fit_data)
+        self.weights = "nearest"
+        best_db = nearest_db = self._trial(best, self.method, "nearest")
+
+        def keep_if_better(method: WeightMethod, margin_db: float) -> None:
+            nonlocal best, best_db
             candidate = unrounded.with_weights(method, self._fit_data)
-            scores[method] = self._trial(candidate, self.method, method) + margin_db
-            if method == max(scores, key=scores.__getitem__):
-                best, self.weights = candidate, method
+            if (score_db := self._trial(candidate, self.method, method) - margin_db) > best_db:
+                best, best_db, self.weights = candidate, score_db, method
+
+        layers = (node for part in unrounded.rescaled.dla_graphs for node in int8_convolutions(part))
+        if may_fit and any(is_reconstructible(node, reads_maps) for node in layers):
+            keep_if_better("reconstruction", 0.0 if reads_maps else _RECONSTRUCTION_MARGIN_DB)
+        if not (reads_maps and best_db > nearest_db + _CLEAR_DB):
+            keep_if_better("gptq", 0.0)
         if may_fit and self._objective.is_sparse:
             self._cells = FiringCells(self._plan, self._objective, self._host_logits, self._samples.fitted)
         return self._finished(best)

@@ -31,13 +31,13 @@ def fp16_layer_names(candidate: QuantizedCandidate) -> list[str]:
     return list(dict.fromkeys(origins(node)[0] for node in layers if name_of(node) in chosen))
 
 
-def work_of(node: ir.Node) -> int:
+def _work_of(node: ir.Node) -> int:
     """A layer's multiply-accumulates, or one for each result if it has none. It is recorded, and decides nothing."""
     return macs(node) or sum(map(size, node.outputs))
 
 
 def fp16_work_fraction(plan: Plan) -> float:
-    layers = [(work_of(node), int8_policy(part).of(node)) for part in plan.dla_graphs for node in part.model.graph]
+    layers = [(_work_of(node), int8_policy(part).of(node)) for part in plan.dla_graphs for node in part.model.graph]
     return sum(work for work, precision in layers if precision == "fp16") / sum(work for work, _ in layers)
 
 
@@ -57,7 +57,7 @@ def calibration_cache(
 
 
 def announce(record: Int8Record) -> None:
-    """What was chosen, and what it costs."""
+    """Logs what was chosen, and what it costs."""
     data = f" from {plural(record.samples, 'sample')}" if record.samples else ""
     log.info("INT8%s. Calibration: %s. Weights: %s.", data, record.calibration, record.weights)
     if layers := record.restructured_layers:
@@ -87,7 +87,7 @@ def _trade_table(record: Int8Record) -> str:
 
 
 def announce_figure(record: Int8Record, task: TaskSpec | None, most_drop: float | None) -> None:
-    """The last word of an INT8 build with data: what the task loses, and what that figure cannot cover."""
+    """Logs what the task loses, and what that figure cannot cover. An INT8 build with data ends with this."""
     if not (figure := record.figure):
         return
     samples = plural(figure.samples, "held-out sample" if figure.is_held_out else "calibration sample")

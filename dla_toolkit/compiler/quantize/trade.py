@@ -50,11 +50,14 @@ class Trade:
 
     @property
     def points(self) -> tuple[TradePoint, ...]:
-        """What was built and measured, the fastest first."""
+        """The builds that were measured, the fastest first."""
         return tuple(sorted(self._points.values(), key=lambda point: point.ms))
 
     def most_accurate(self) -> Quantization:
-        """By the objective, which is far less noisy than the task's figure. A slower build must be clearly better."""
+        """The most accurate build within `max_ms`, of a few. A slower one must be clearly better.
+
+        They are judged by the objective, which is far less noisy than the task's figure.
+        """
         best, best_db, most_ms = self._default, -math.inf, self._options.max_ms or math.inf
         ends = self._rungs[0], self._default.upgrades, self._rungs[len(self._rungs) // 2], self._rungs[-1]
         for upgrades in dict.fromkeys(ends):
@@ -102,7 +105,7 @@ class Trade:
         )
 
     def _built(self, upgrades: Upgrades) -> Quantization:
-        """Only the last is kept, since each holds the weights."""
+        """The build with these upgrades. Only the last one is kept, since each holds the weights."""
         if upgrades != self._last.upgrades:
             is_default = upgrades == self._default.upgrades
             self._last = self._default if is_default else Quantization(upgrades, self._repair.build(upgrades))

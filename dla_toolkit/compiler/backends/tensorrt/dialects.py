@@ -10,6 +10,7 @@ from dla_toolkit.compiler.backends.tensorrt.process import WeakTyping
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.query import made_by, name_of, operand, sole_consumer
 from dla_toolkit.compiler.numerics.int8_model import (
+    MAX_CODE,
     fused_activation,
     int8_policy,
     silu_input,
@@ -17,7 +18,7 @@ from dla_toolkit.compiler.numerics.int8_model import (
     with_unstored_scales,
 )
 from dla_toolkit.compiler.numerics.qdq_insert import insert_qdq
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE, strip_qdq
+from dla_toolkit.compiler.numerics.qdq_strip import strip_qdq
 from dla_toolkit.compiler.plan import DlaGraph
 
 log = logging.getLogger(__name__)

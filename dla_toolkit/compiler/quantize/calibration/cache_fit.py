@@ -15,8 +15,7 @@ import onnx_ir as ir
 from dla_toolkit._util.arithmetic import ceil_div
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.ir import query
-from dla_toolkit.compiler.numerics.int8_model import needs_scale, stored_as_int8, tied_groups
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE, needs_scale, stored_as_int8, tied_groups
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.bounds import bound, relevant_interval
 from dla_toolkit.compiler.quantize.calibration.imported_scales import worst_case_scale
@@ -29,7 +28,10 @@ from dla_toolkit.types import Array, Feeds
 
 
 class _Noise(NamedTuple):
-    """The mean and the deviation are shares of the input's range. Amplitude falls as frequency to the power `slope`."""
+    """A kind of noise, whose amplitude falls as frequency to the power `slope`.
+
+    The mean and the deviation are shares of the input's range.
+    """
 
     mean: float
     deviation: float
@@ -133,7 +135,7 @@ def _against_preprocessing(plan: Plan, scales: Mapping[str, float]) -> str | Non
 
 
 def _against_worst_case(plan: Plan, scales: Mapping[str, float]) -> str | None:
-    """A tied tensor is left out, since it may have another's range."""
+    """Describes a range that is far above what its layer can give. A tied tensor may have another's, and is skipped."""
     for part in plan.dla_graphs:
         for value, *tied in tied_groups(part, stored_as_int8(part)):
             name = query.name_of(value)
@@ -148,7 +150,7 @@ def _against_worst_case(plan: Plan, scales: Mapping[str, float]) -> str | None:
 
 
 def _probes(plan: Plan, scales: Mapping[str, float]) -> Iterator[list[Feeds]]:
-    """For each kind of noise, enough samples that chance does not decide."""
+    """The samples of each kind of noise, enough that chance does not decide."""
     interface = plan.interface
     (others,) = example_inputs(interface, 1)
     reals = [tensor for tensor in interface.inputs if tensor.dtype.startswith("float")]

@@ -12,8 +12,8 @@ from dla_toolkit._util.text import names_text
 from dla_toolkit.compiler.ir import query
 from dla_toolkit.compiler.ir.ops import COMMUTES_WITH_SATURATION, CONVOLUTIONS, NO_LARGER
 from dla_toolkit.compiler.numerics import int8_model
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE
 from dla_toolkit.compiler.numerics.qdq_insert import output_axis
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.quantize.bounds import bound, gate_of
@@ -96,7 +96,7 @@ def usable_scales(part: DlaGraph, imported: Mapping[str, float]) -> tuple[dict[s
 
 
 def _is_gate(value: ir.Value) -> bool:
-    """A cache gives a gate the range of what it gates, which is far too coarse for it."""
+    """Whether the value is a Mul's gate. A cache gives one the range of what it gates, which is far too coarse."""
     product = query.sole_consumer(value, "Mul")
     return product is not None and gate_of(product) is value
 
@@ -117,7 +117,7 @@ def _from_reader(value: ir.Value, scales: Mapping[ir.Value, float]) -> float:
 
 
 def _from_add(value: ir.Value, scales: Mapping[ir.Value, float]) -> float:
-    """QAT tools leave a convolution's result unquantized before an Add. It is the sum less the other input."""
+    """The scale of a convolution's result before an Add, which QAT tools omit. It is the sum less the other input."""
     add = int8_model.fusable_add(value)
     if add is None:
         return math.inf
@@ -149,7 +149,7 @@ def _from_producer(value: ir.Value, scales: Mapping[ir.Value, float]) -> float:
 
 
 def worst_case_scale(value: ir.Value, scales: Mapping[str, float]) -> float:
-    """One that no input within the ranges before it can exceed. For a tensor that the data left all zero."""
+    """A scale that no input within the ranges before the value can exceed. It suits one that the data left all zero."""
     maker = value.producer()
     if maker is None or value.is_graph_output():
         return math.inf
@@ -164,7 +164,7 @@ def worst_case_scale(value: ir.Value, scales: Mapping[str, float]) -> float:
 
 
 def _exact_growth(node: ir.Node) -> float:
-    """For layers that only move, average or scale values. For any other, the worst case is uselessly large."""
+    """The most by which a layer that only moves, averages or scales values enlarges them. Any other gets infinity."""
     if node.op_type == "LeakyRelu":
         return float(max(1, abs(query.attribute(node, "alpha"))))
     if node.op_type == "BatchNormalization":

@@ -41,10 +41,10 @@ class ChannelStats:
         self.depths = np.zeros(channels, np.float32)
         """How far below zero each channel went."""
         self.heights = np.zeros(channels, np.float32)
-        """And how far above."""
+        """How far above zero each channel went."""
         self._highest = np.zeros((_PEAKS_KEPT, channels), np.float32)
         self.counts = np.zeros((channels, _BINS), np.float32) if with_histogram else None
-        """The first bin holds zeros, which are stored exactly."""
+        """Each channel's histogram. The first bin holds zeros, which are stored exactly."""
 
     @property
     def peaks(self) -> Array:
@@ -73,7 +73,7 @@ class ChannelStats:
             self.counts += _histogram(rows if is_within else np.minimum(np.maximum(rows, self._lows), self._highs))
 
     def merge(self, other: "ChannelStats") -> None:
-        """As if the other's samples had been added to this."""
+        """Takes in the samples that the other has seen."""
         self._highest = np.sort(np.vstack([self._highest, other._highest]), axis=0)[_PEAKS_KEPT:]
         self.depths = np.maximum(self.depths, other.depths)
         self.heights = np.maximum(self.heights, other.heights)
@@ -95,7 +95,7 @@ def _histogram(rows: Array) -> Array:
 
 
 def bins_of(values: Array) -> Array:
-    """For each magnitude, the index of the nearest of BIN_CENTRES."""
+    """The index of the nearest of BIN_CENTRES to each magnitude."""
     bins = np.abs(values).view(np.int32)
     bins >>= _BIN_SHIFT
     bins -= _FIRST_BIN
@@ -103,10 +103,12 @@ def bins_of(values: Array) -> Array:
 
 
 class Observer:
-    """Collects ChannelStats from samples. `stats` has one dict by tensor name for each DLA part."""
+    """Collects ChannelStats from samples, and gives the plan's results for each to the `listener`.
+
+    `stats` has one dict by tensor name for each DLA part.
+    """
 
     def __init__(self, plan: Plan, *, with_histograms: bool, listener: Callable[[Feeds], None] | None = None) -> None:
-        """`listener` is given the plan's results for each sample."""
         self._plan, self._with_histograms, self._listener = plan, with_histograms, listener
         self._watched = [needs_scale(part.model.graph) for part in plan.dla_graphs]
         self._stats = self._empty_stats()

@@ -76,7 +76,7 @@ class _InputPeaks:
         return number
 
     def outlying_levels(self) -> set[int]:
-        """Names them in the log. Refuses data of two scales, if neither is rare."""
+        """The levels to leave out, which it names in the log. Data of two scales is refused if neither is rare."""
         numbers = sorted(self._levels)
         levels = [self._levels[number] for number in numbers]
         if len(levels) < 2:
@@ -144,7 +144,7 @@ class OutlierScreen:
         self._classes: set[MagnitudeClass] = set()
 
     def classify(self, feeds: Feeds, names: Sequence[str]) -> MagnitudeClass:
-        """`names` are those of the batch's entries. The largest entry gives the class, as it would give the range."""
+        """The class of a batch whose entries have these `names`. The largest gives it, as it would give the range."""
 
         def level(peaks: _InputPeaks) -> int | None:
             entries = feeds[peaks.name] if self._is_batched else feeds[peaks.name][None]

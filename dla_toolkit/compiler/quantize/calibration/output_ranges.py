@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE
 from dla_toolkit.compiler.quantize.bounds import SIGMOID_REACH
 from dla_toolkit.compiler.quantize.calibration.observers import ChannelStats
 from dla_toolkit.loadable.manifest import OutputRescaling
 from dla_toolkit.types import Array
 
 OUTPUT_SCALE = SIGMOID_REACH / MAX_CODE
-"""Of every rescaled output. Logits need no gain at it."""
+"""The scale of every rescaled output. Logits need no gain at it."""
 
 _HEADROOM = 1.25
 _LEAST_REACH = 4.0  # Of a Sigmoid's channel: a probability of 0.98.

@@ -1,46 +1,30 @@
-"""Max and MSE calibration: chooses each tensor's range, and each channel's CLE factor with it.
+"""MSE calibration: the search for each tensor's range, and for each channel's CLE factor with it.
 
-MSE calibration follows Nagel et al., 2021, "A White Paper on Neural Network Quantization". Ours weighs each channel's
+The method follows Nagel et al., 2021, "A White Paper on Neural Network Quantization". Ours weighs each channel's
 rounding and clipping error by its sensitivity, and adds the risk that unseen data goes beyond the range. Risk is priced
 as a share of the total noise, so the few tensors that make most of it get tight ranges, and the rest get headroom.
 """
 
-import functools
-import logging
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from dla_toolkit._util.text import names_text
-from dla_toolkit.compiler.ir.query import dims, made_by, name_of, size
-from dla_toolkit.compiler.numerics.int8_model import FUSE_SCALE, needs_scale, stored_as_int8
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
-from dla_toolkit.compiler.plan import DlaGraph
-from dla_toolkit.compiler.precision_policy import PrecisionPolicy
+from dla_toolkit.compiler.ir.query import dims, name_of, size
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE
 from dla_toolkit.compiler.quantize.bounds import bound, relevant_interval
-from dla_toolkit.compiler.quantize.calibration.imported_scales import usable_scales, worst_case_scale
 from dla_toolkit.compiler.quantize.calibration.observers import BIN_CENTRES, ChannelStats
-from dla_toolkit.compiler.quantize.calibration.output_ranges import OUTPUT_SCALE, output_rescalings
 from dla_toolkit.compiler.quantize.calibration.sensitivity import Sensitivity
 from dla_toolkit.compiler.quantize.equalization.factors import (
     FIXED,
     STEPS_PER_OCTAVE,
-    can_be_shifted,
-    channel_classes,
+    class_count,
     from_levels,
 )
-from dla_toolkit.compiler.quantize.equalization.mul_inputs import range_groups
-from dla_toolkit.compiler.quantize.equalization.restructure import gate_scales, restructurable, restructured
-from dla_toolkit.compiler.quantize.equalization.splitting import Copies, in_effect
-from dla_toolkit.compiler.rules import Target, verdict
-from dla_toolkit.loadable.manifest import CalibrationMethod, OutputRescaling, Recipe
 from dla_toolkit.types import Array
-
-log = logging.getLogger(__name__)
 
 _FACTOR_LEVELS = np.array(sorted(range(-4 * STEPS_PER_OCTAVE, 9 * STEPS_PER_OCTAVE), key=abs))
 _RANGE_MOVES = np.array(sorted(range(-3 * STEPS_PER_OCTAVE, 3 * STEPS_PER_OCTAVE + 1), key=abs))
@@ -53,11 +37,6 @@ _RISK_POWER = 4
 _AMPLE_HEADROOM = 2.0
 _VALUES_FOR_HALF_TRUST = 144  # From this many values of a channel, its peak may be out by a factor of two.
 
-_FACTOR_RISK, _SPARING_FACTOR_RISK = 0.05, 4.0
-_PLAIN_METHODS = ("imported", "max")
-_WORTH_SHIFTING = 0.5
-_UNUSED_SCALE = 1e-12
-
 
 class Caution(NamedTuple):
     """How dearly the search counts clipping: what it has seen, against noise, and the risk of more on unseen data."""
@@ -67,9 +46,9 @@ class Caution(NamedTuple):
 
 
 CAUTIOUS = Caution(3.0, 0.25)
-"""A classifier pools its maps, which averages the noise away but not the clipping, since that errs on one side."""
+"""The default. A classifier's pooling averages the noise away but not the clipping, which errs on one side."""
 TIGHT = Caution(1.0, 0.05)
-"""For maps, once there are samples enough to know their peaks."""
+"""The caution for maps, once there are samples enough to know their peaks."""
 
 
 def _level_above(magnitude: float) -> int:
@@ -77,12 +56,14 @@ def _level_above(magnitude: float) -> int:
 
 
 class RangeCosts:
-    """One tensor's noise and risk of clipping, with a row for each channel and a column for each range."""
+    """One tensor's noise and risk of clipping, with a row for each channel and a column for each range.
+
+    `factor_risk` is added for each octave below the tensor's peak: a channel that was quiet may not stay so.
+    """
 
     def __init__(
         self, value: ir.Value, stats: ChannelStats, found: Sensitivity, caution: Caution, factor_risk: float
     ) -> None:
-        """`factor_risk` is for each octave below the tensor's peak: a channel that was quiet may not stay so."""
         assert stats.counts is not None
         self.peak = float(stats.peaks.max())
         self._first = _level_above(self.peak) + _TABLE_LEVELS[0]
@@ -112,7 +93,7 @@ class RangeCosts:
         self._row_starts = np.arange(len(risk))[:, None] * len(_TABLE_LEVELS)
 
     def at(self, levels: Array, price: float) -> Array:
-        """`levels` has a row for each channel."""
+        """The noise plus the priced risk at these ranges, which have a row for each channel."""
         at = np.clip(levels - self._first, 0, len(_TABLE_LEVELS) - 1) + self._row_starts
         return np.asarray(self.noise.take(at) + price * self.risk.take(at))
 
@@ -141,7 +122,7 @@ def choose_ranges(
     """Improves the factors for given ranges, and the ranges for given factors, in turn."""
     tables = {value: costs[name_of(value)] for group in groups for value in group if name_of(value) in costs}
     groups = [members for group in groups if (members := [value for value in group if value in tables])]
-    factors = np.zeros(max(numbers.max() for numbers in classes.values()) + 1, int)
+    factors = np.zeros(class_count(classes), int)
     levels: dict[ir.Value, int] = {}
     for group in groups:
         levels.update(dict.fromkeys(group, _level_above(max(tables[value].peak for value in group))))
@@ -193,142 +174,9 @@ def _best_factors(
 
 
 def _allowed_level(level: int, group: list[ir.Value], tables: Mapping[ir.Value, RangeCosts]) -> int:
-    """An output's largest values are its answers, so they are never clipped. No range exceeds a Clip's bound."""
+    """The nearest level that clips no output, whose largest values are its answers, and exceeds no Clip's bound."""
     for value in group:
         if value.is_graph_output():
             level = max(level, _level_above(tables[value].peak * _OUTPUT_HEADROOM))
     largest = max(map(bound, group))
     return min(level, _level_above(largest)) if math.isfinite(largest) else level
-
-
-class RangeSelector:
-    """Chooses the activation scales and CLE factors of one float part. Without data, `stats` is empty."""
-
-    def __init__(
-        self, part: DlaGraph, imported: Mapping[str, float], stats: Mapping[str, ChannelStats], jetpack: str, fuse: bool
-    ) -> None:
-        self._part, self._stats, self._jetpack, self._fuse = part, stats, jetpack, fuse
-        self.stated, self._derived = usable_scales(part, imported) if imported else ({}, {})
-        self._sensitivity, self._caution = Sensitivity(), CAUTIOUS
-        self._rescalings: dict[str, OutputRescaling] = {}
-        self._costs: dict[float, dict[str, RangeCosts]] = {}
-
-    def weigh(self, sensitivity: Sensitivity, caution: Caution) -> None:
-        """Prepare to choose by error, from the stats as they are now."""
-        self._sensitivity, self._caution, self._costs = sensitivity, caution, {}
-
-    def plain_scales(self) -> dict[str, float]:
-        """Imported scales; for the rest, max calibration, or less if an imported scale bounds it."""
-        seen = {name: float(stats.peaks.max()) / MAX_CODE for name, stats in self._stats.items()}
-        seen = {name: _not_by_accident(scale) for name, scale in seen.items() if scale > 0}
-        least = {name: min(scale, seen.get(name, math.inf)) for name, scale in self._derived.items()}
-        scales = {**seen, **least, **self.stated}
-        for group in range_groups(self._part, self._fuse) if self._stats else ():
-            if any(name_of(value) in scales for value in group):  # What stayed zero takes the range that it is tied to.
-                scales = {**dict.fromkeys(map(name_of, group), _UNUSED_SCALE), **scales}
-        for value in needs_scale(self._part.model.graph) if self._stats else ():
-            if name_of(value) not in scales and math.isfinite(scale := worst_case_scale(value, scales)):
-                scales[name_of(value)] = scale
-        return scales
-
-    def consider_outputs(self, outputs: Mapping[str, Array], method: CalibrationMethod) -> None:
-        """Settle which of these outputs are rescaled. They tell which of their channels Sigmoids read."""
-        own = {binding.name: outputs[binding.name] for binding in self._part.outputs if binding.name in outputs}
-        self._rescalings = {}
-        noise = {name: float(each.sum()) for name, each in self.noise(self._part, method).items()} if own else {}
-        self._rescalings = dict(output_rescalings(own, self._stats, self._sensitivity.noise, noise))
-
-    def recipe(self, part: DlaGraph, layers: Sequence[str], copies: Copies, method: CalibrationMethod) -> Recipe:
-        """`part` is this one, with the layers, inputs and outputs that stay in FP16. `layers` are restructured."""
-        changed, is_plain = restructured(part, layers), method in _PLAIN_METHODS
-        choice = RangeChoice({}, {}, {}) if is_plain else self._choose(changed, method)
-        rescalings = {} if is_plain else self._rescalings
-        stored = stored_as_int8(changed, fuse_conv_add=self._fuse)
-        scales = (
-            self.plain_scales() | choice.scales | gate_scales(changed, layers) | dict.fromkeys(rescalings, OUTPUT_SCALE)
-        )
-        return Recipe(
-            fp16_layers=part.fp16_layers,
-            fp16_io=tuple(binding.name for binding in part.inputs + part.outputs if binding.precision == "fp16"),
-            restructured_layers=tuple(layers),
-            factor_levels={name: levels.astype(np.int8).tobytes() for name, levels in choice.factor_levels.items()},
-            scales={name_of(value): scales[name_of(value)] for value in stored},
-            activation_shifts=dict(self._activation_shifts(stored, choice)) if "cle" in method else {},
-            fuse_conv_add=self._fuse,
-            fp16_gates=False,
-            output_rescalings=rescalings,
-            channel_copies=in_effect(changed, copies),
-        )
-
-    def noise(self, part: DlaGraph, method: CalibrationMethod) -> dict[str, Array]:
-        """The loss that is predicted from rounding each channel of the tensors that this variant of the part stores."""
-        stored = stored_as_int8(part, fuse_conv_add=self._fuse)
-        if method in _PLAIN_METHODS:
-            scales, found = self.true_scales(method), self._sensitivity.noise
-            return {name: found[name] * scales[name] ** 2 / 12 for name in map(name_of, stored) if name in found}
-        choice = self._choose(part, method)
-        for name, share in self._activation_shifts(stored, choice) if "cle" in method else ():
-            choice.noise[name] *= ((1 + share) / 2) ** 2
-        exact = {*self._rescalings, *(name_of(value) for value in stored if made_by(value, "Concat", "MaxPool"))}
-        return {name: noise for name, noise in choice.noise.items() if name not in exact}
-
-    @functools.cached_property
-    def legal_restructurings(self) -> set[str]:
-        """The layers that can be restructured within DLA's limits."""
-        found, target = restructurable(self._part), Target(self._jetpack, PrecisionPolicy("int8"))
-        nodes = restructured(self._part, found).model.graph
-        return {name_of(node) for node in nodes if name_of(node) in found and verdict(node, target) == "yes"}
-
-    def true_scales(self, method: CalibrationMethod) -> dict[str, float]:
-        """The scales that suit the part as it is, with no factors."""
-        scales = self.plain_scales()
-        if method not in _PLAIN_METHODS:
-            scales.update(self._choose(self._part, "mse").scales)
-        for names in self._tied_names(scales):
-            scales.update(dict.fromkeys(names, float(np.float32(max(map(scales.__getitem__, names))))))
-        return scales
-
-    def notice_ties(self) -> None:
-        scales = self.plain_scales()
-        raised = [
-            name
-            for names in self._tied_names(scales)
-            for name in names
-            if name in self.stated and scales[name] < max(map(scales.__getitem__, names)) * (1 - 1e-6)
-        ]
-        if raised:
-            log.info(
-                "DLA needs equal ranges around pools, Concats and ElementWise layers. The given scales are unequal "
-                "there, so %s take the largest of their group.",
-                names_text(raised),
-            )
-
-    def _tied_names(self, scaled: Collection[str]) -> list[list[str]]:
-        groups = ([name_of(v) for v in group if name_of(v) in scaled] for group in range_groups(self._part, self._fuse))
-        return [names for names in groups if names]
-
-    def _choose(self, part: DlaGraph, method: CalibrationMethod) -> RangeChoice:
-        classes = channel_classes(part)
-        if method == "mse":
-            classes = {value: np.full_like(numbers, FIXED) for value, numbers in classes.items()}
-        factor_risk = _SPARING_FACTOR_RISK if method == "sparing cle" else _FACTOR_RISK
-        if factor_risk not in self._costs:
-            self._costs[factor_risk] = {
-                name_of(value): RangeCosts(value, stats, self._sensitivity, self._caution, factor_risk)
-                for value in needs_scale(self._part.model.graph)
-                if (stats := self._stats[name_of(value)]).peaks.any()
-            }
-        return choose_ranges(
-            range_groups(part, self._fuse), classes, self._costs[factor_risk], self._caution.risk_price
-        )
-
-    def _activation_shifts(self, stored: Sequence[ir.Value], choice: RangeChoice) -> Iterator[tuple[str, float]]:
-        """A symmetric range wastes half its codes on a tensor that is never negative, unless the tensor is shifted."""
-        for name in (name_of(value) for value in stored if can_be_shifted(value) and name_of(value) in choice.scales):
-            depth = np.max(self._stats[name].depths * from_levels(choice.factor_levels.get(name, 0)))
-            if (share := float(2 * depth / (MAX_CODE * choice.scales[name]))) < _WORTH_SHIFTING:
-                yield name, share
-
-
-def _not_by_accident(scale: float) -> float:
-    return float(np.nextafter(np.float32(scale), np.float32(2))) if np.float32(scale) == FUSE_SCALE else scale

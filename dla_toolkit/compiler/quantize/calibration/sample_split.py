@@ -24,7 +24,7 @@ class SampleSplit(NamedTuple):
 
     @classmethod
     def of(cls, kept: list[Feeds], capacity: int, *, confirms: bool) -> "SampleSplit":
-        """At most `capacity` samples are fitted."""
+        """The split of these samples, of which at most `capacity` are fitted."""
         spare = len(kept) - min(capacity, _ENOUGH_FITTED)
         if confirms:
             aside = min(max(len(kept) // _HELD_OUT_SHARE_FOR_A_DROP, spare), _MOST_HELD_OUT_FOR_A_DROP)
@@ -41,9 +41,10 @@ class SampleSplit(NamedTuple):
 
     @property
     def choosing(self) -> list[Feeds]:
+        """The samples on which methods and upgrades are compared."""
         return self.held_out[: len(self.held_out) - self.confirming] or self.fitted
 
     @property
     def judging(self) -> list[Feeds]:
-        """Those on which the build's last figure is measured."""
+        """The samples on which the build's last figure is measured."""
         return self.held_out[-self.confirming :] or self.fitted

@@ -13,8 +13,7 @@ import onnx_ir as ir
 from dla_toolkit._util.progress import track
 from dla_toolkit.compiler.execute.plan import Key, PlanRunner
 from dla_toolkit.compiler.ir import query
-from dla_toolkit.compiler.numerics.int8_model import needs_scale
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE, needs_scale
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.quantize.calibration.observers import BIN_CENTRES, bins_of, channel_rows
 from dla_toolkit.compiler.quantize.objective.gradients import load_backward
@@ -39,7 +38,7 @@ class Sensitivity:
 
 
 def sensitivities(plan: Plan, objective: Objective, samples: Sequence[Feeds]) -> list[Sensitivity]:
-    """One for each DLA part. Where only a few cells are read, each sample tells little, so all are used."""
+    """Each DLA part's sensitivity. Where only a few cells are read, each sample tells little, so all are used."""
     return _measured([node for node in plan.nodes if node in objective.differentiated], plan, objective, samples)
 
 
@@ -85,7 +84,7 @@ class _BackwardPass:
         self.found = [Sensitivity() for _ in plan.dla_graphs]
 
     def add(self, tensors: Mapping[Key, Array], probes: Mapping[str, Array], *, is_sparse: bool) -> None:
-        """A gradient is known by name between parts and on the host, and by value inside a DLA part."""
+        """Carries one sample's probes back. A gradient is keyed by value inside a DLA part, and elsewhere by name."""
         gradients: dict[Key, Array] = dict(probes.items())
         found = reversed(self.found)
         for part in reversed(self._plan.parts):
@@ -158,7 +157,7 @@ def _record(found: Sensitivity, name: str, rows: Array, gradient: Array, is_spar
 
 
 def _record_coherent(found: Sensitivity, name: str, rows: Array, inwards: Array, power: Array) -> None:
-    """An object's values are clipped together, and a smooth map's are rounded the same way. Such errors add up.
+    """Records the errors that add up: an object's values are clipped together, and a smooth map's are rounded alike.
 
     `inwards` is the gradient by each value's magnitude.
     """

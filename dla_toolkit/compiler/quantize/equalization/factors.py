@@ -49,6 +49,11 @@ def channel_classes(
     return {value: classes[slots[value]] for value in tensors(graph)}
 
 
+def class_count(classes: Mapping[ir.Value, Array]) -> int:
+    """The length of an array that these classes index."""
+    return int(max(numbers.max() for numbers in classes.values())) + 1
+
+
 def fixed(channels: Array) -> ChannelPairs:
     return channels, np.full_like(channels, FIXED)
 
@@ -84,6 +89,12 @@ def absorbs_factors(node: ir.Node) -> bool:
         return False
     grouped_transpose = node.op_type == "ConvTranspose" and query.attribute(node, "group") > 1
     return not grouped_transpose and query.has_constant_parameters(node)
+
+
+def bias_of(convolution: ir.Node) -> Array:
+    """The convolution's bias, or zeros if it has none."""
+    bias = query.constant(query.optional_input(convolution, 2))
+    return np.zeros(query.dims(convolution.outputs[0])[1], np.float32) if bias is None else bias
 
 
 def rescale(editor: Editor, factors: Mapping[ir.Value, Array]) -> None:
@@ -125,11 +136,11 @@ def can_be_shifted(value: ir.Value) -> bool:
 
 
 def shift(editor: Editor, value: ir.Value, offset: float) -> None:
-    """Store the value with `offset` added."""
+    """Stores the value with `offset` added."""
     for node in neighbours(value):
-        weights, bias = np.asarray(query.constant(node.inputs[1])), query.constant(query.optional_input(node, 2))
+        weights = np.asarray(query.constant(node.inputs[1]))
         response = np.ones(len(weights)) if node is value.producer() else -weights.sum(axis=(1, 2, 3), dtype=np.float64)
-        editor.set_input(node, 2, (0 if bias is None else bias) + offset * response)
+        editor.set_input(node, 2, bias_of(node) + offset * response)
 
 
 def scale_layer(editor: Editor, value: ir.Value) -> ir.Node:

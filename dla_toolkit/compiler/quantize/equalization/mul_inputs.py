@@ -78,7 +78,7 @@ class _Regions:
                 self._sets.join(*activations(node), *map(self._made_key, node.outputs), *([] if carries else [None]))
 
     def read(self, key: object) -> object:
-        """The region in which a value is read. That of None must keep its values."""
+        """The region in which a value is read. None stands for the region that must keep its values."""
         return self._sets.find(key)
 
     def made(self, value: ir.Value) -> object:

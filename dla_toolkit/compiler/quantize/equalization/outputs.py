@@ -16,7 +16,7 @@ from dla_toolkit.compiler.ir import query
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.ops import SHUFFLES, SLICE_OR_CONCAT
 from dla_toolkit.compiler.plan import DlaGraph, HostGraph, Plan
-from dla_toolkit.compiler.quantize.equalization.factors import RESCALED, absorbs_factors
+from dla_toolkit.compiler.quantize.equalization.factors import RESCALED, absorbs_factors, bias_of
 from dla_toolkit.loadable.manifest import Binding, OutputRescaling
 from dla_toolkit.types import Array
 
@@ -46,7 +46,7 @@ def _host_input(plan: Plan, name: str) -> ir.Value | None:
 
 
 def _read_by_sigmoids(source: ir.Value, binding: Binding) -> Array:
-    """Follows each channel's number through the layers that only move values."""
+    """Which channels Sigmoids alone read, found by following their numbers through layers that only move values."""
     channels = binding.nchw[1]
     numbers = np.broadcast_to(np.arange(1, channels + 1, dtype=np.float32).reshape(-1, 1, 1), binding.nchw)
     labels, is_other = {source: np.ascontiguousarray(binding.from_nchw(numbers))}, np.zeros(channels + 1, bool)
@@ -106,9 +106,9 @@ def _rescaled(part: DlaGraph, rescalings: Mapping[str, OutputRescaling]) -> DlaG
     editor = Editor(model)
     for value in model.graph.outputs:
         if (found := rescalings.get(query.name_of(value))) and (maker := value.producer()):
-            gains, bias = np.array(found.gains, np.float32), query.constant(query.optional_input(maker, 2))
+            gains = np.array(found.gains, np.float32)
             editor.set_input(maker, 1, np.asarray(query.constant(maker.inputs[1])) / gains.reshape(-1, 1, 1, 1))
-            editor.set_input(maker, 2, ((0 if bias is None else bias) - np.array(found.offsets)) / gains)
+            editor.set_input(maker, 2, (bias_of(maker) - np.array(found.offsets)) / gains)
             editor.set_name(value, query.name_of(value) + RESCALED)
     outputs = tuple(replace(b, name=b.name + RESCALED) if b.name in rescalings else b for b in part.outputs)
     return dataclasses.replace(part, model=model, outputs=outputs)

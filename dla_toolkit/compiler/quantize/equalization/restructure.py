@@ -9,8 +9,7 @@ import onnx_ir as ir
 
 from dla_toolkit.compiler.ir.editor import Editor
 from dla_toolkit.compiler.ir.query import attribute, dims, name_of, operand, window
-from dla_toolkit.compiler.numerics.int8_model import fused_activation, int8_policy, silu_input
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE, fused_activation, int8_policy, silu_input
 from dla_toolkit.compiler.plan import DlaGraph
 from dla_toolkit.compiler.quantize.equalization.factors import scale_layer
 from dla_toolkit.types import Array
@@ -63,7 +62,7 @@ def gate_scales(part: DlaGraph, layers: Collection[str]) -> dict[str, float]:
 
 
 def _pool_as_convolution(editor: Editor, pool: ir.Node) -> None:
-    """A pool's output must have its input's range, though averages are far smaller. A convolution's need not."""
+    """Replaces the pool with a convolution, whose far smaller averages need not have its input's range."""
     geometry, channels = window(pool), dims(pool.inputs[0])[1]
     weights = np.full((channels, 1, *geometry.kernel), 1 / math.prod(geometry.kernel), np.float32)
     convolution = editor.add_node("Conv", [operand(pool), weights], {"group": channels, **geometry.as_attributes()})
@@ -80,7 +79,7 @@ def diagonal_weights(factors: Array) -> Array:
 
 
 def _scale_before_sigmoid(editor: Editor, sigmoid: ir.Node, *, in_fp16: bool) -> ir.Node:
-    """SiLU's Sigmoid needs true values. With a layer to restore them, the channels can be equalized.
+    """Adds a layer that restores the true values for SiLU's Sigmoid, so that the channels can be equalized.
 
     That is no longer the SiLU that DLA is known to keep unrounded, so the Sigmoid is stored, as any gate is. In INT8
     the layer is a diagonal convolution, which takes the Sigmoid in, and in groups is faster than a depthwise one.

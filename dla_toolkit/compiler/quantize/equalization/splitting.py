@@ -23,6 +23,7 @@ from dla_toolkit.compiler.quantize.equalization.factors import (
     ChannelPairs,
     absorbs_factors,
     channel_classes,
+    class_count,
     fixed,
 )
 from dla_toolkit.compiler.quantize.equalization.restructure import diagonal_weights
@@ -48,7 +49,7 @@ def _is_depthwise(node: ir.Node) -> bool:
 
 
 def _links(node: ir.Node, slots: Mapping[ir.Value, Array], in_int8: bool) -> Iterator[ChannelPairs]:
-    """A dense convolution makes and reads any number of copies. Other layers can at most pass them on."""
+    """The channels that must have the same copies. Any layer but a dense convolution can at most pass copies on."""
     data, result = query.activations(node), slots[node.outputs[0]]
     if in_int8 and _is_dense(node):
         return
@@ -68,7 +69,7 @@ class Splits:
     def __init__(self, part: DlaGraph, copies: Copies) -> None:
         self._part, self._classes = part, channel_classes(part, _links)
         self._layers = {query.name_of(node): node.outputs[0] for node in part.model.graph if _is_dense(node)}
-        self._counts = np.ones(max(numbers.max() for numbers in self._classes.values()) + 1, np.uint8)
+        self._counts = np.ones(class_count(self._classes), np.uint8)
         for name, counts in copies.items():
             np.maximum.at(self._counts, self._classes[self._layers[name]], np.frombuffer(counts, np.uint8))
         self._counts[FIXED] = 1
@@ -119,7 +120,7 @@ class Splits:
             by_count[own] = 0  # Convolutions that are added together have the same copies.
 
     def apply(self, editor: Editor) -> dict[ir.Value, Array]:
-        """Change the part's own graph. Returns the count of each old channel, for the tensors that grew."""
+        """Changes the part's own graph. Returns the count of each old channel, for the tensors that grew."""
         counts = {value: self._counts[numbers].astype(int) for value, numbers in self._classes.items()}
         counts = {value: each for value, each in counts.items() if each.max() > 1}
         for node in self._part.model.graph:
@@ -147,7 +148,7 @@ def _is_gated(convolution: ir.Node) -> bool:
 
 
 def _with_more(counts: Array, by_count: Array, extra: int) -> Array:
-    """Give each further copy to the channel whose noise it lowers most."""
+    """The counts with up to `extra` further copies, each given to the channel whose noise it lowers most."""
     gains = np.where(np.arange(_MOST_COPIES) >= counts[:, None], -np.diff(by_count), 0)
     best = np.argsort(-gains, axis=None)[: min(extra, np.count_nonzero(gains > 0))]
     return np.asarray(counts + np.bincount(best // _MOST_COPIES, minlength=len(counts)))

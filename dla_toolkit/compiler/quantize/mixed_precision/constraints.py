@@ -13,9 +13,15 @@ from dla_toolkit._util.options import option
 from dla_toolkit._util.text import names_text
 from dla_toolkit.compiler.ir.ops import ALWAYS_FP16
 from dla_toolkit.compiler.ir.query import activations, made_by, name_of, operand, origins
-from dla_toolkit.compiler.numerics.int8_model import int8_policy, layer_nodes, neighbours, stored_as_int8, with_fp16
+from dla_toolkit.compiler.numerics.int8_model import (
+    MAX_CODE,
+    int8_policy,
+    layer_nodes,
+    neighbours,
+    stored_as_int8,
+    with_fp16,
+)
 from dla_toolkit.compiler.numerics.qdq_insert import round_tensor
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.compiler.numerics.working_range import least_working_ranges
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan

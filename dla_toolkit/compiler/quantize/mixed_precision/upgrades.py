@@ -14,7 +14,7 @@ from dla_toolkit.compiler.ir.query import activations, dims, name_of, values_by_
 from dla_toolkit.compiler.numerics.int8_model import int8_policy, needs_scale
 from dla_toolkit.compiler.options import ModelOptions
 from dla_toolkit.compiler.plan import DlaGraph, Plan
-from dla_toolkit.compiler.quantize.calibration.range_search import RangeSelector
+from dla_toolkit.compiler.quantize.calibration.range_selector import RangeSelector
 from dla_toolkit.compiler.quantize.equalization.restructure import restructurable, restructured
 from dla_toolkit.compiler.quantize.equalization.splitting import Copies, Splits, with_copies
 from dla_toolkit.compiler.quantize.mixed_precision.constraints import Fp16Constraints, Fp16Set, with_fp16_set
@@ -55,7 +55,7 @@ class Upgrades(NamedTuple):
     copies: frozenset[tuple[int, str, bytes]] = frozenset()
 
     def joined(self, other: "Upgrades") -> "Upgrades":
-        """Where both split a layer, the other's copies count."""
+        """The upgrades of both. Where both split a layer, the other's copies count."""
         copies = {(index, name): counts for index, name, counts in (*self.copies, *other.copies)}
         return Upgrades(
             self.fp16 | other.fp16,
@@ -76,6 +76,10 @@ class Upgrades(NamedTuple):
         parts = (self.of_part(part, index) for index, part in enumerate(plan.dla_graphs))
         changed = [with_copies(restructured(part, layers), copies) for part, layers, copies in parts]
         return dataclasses.replace(plan, parts=[*changed])
+
+    def ms(self, plan: Plan, options: ModelOptions) -> float:
+        """The estimated time of the float plan with these upgrades."""
+        return estimated_ms(self.applied_to(plan), options)
 
 
 class Rung(NamedTuple):
@@ -163,7 +167,7 @@ class Ladder:
         return Upgrades(self._constraints.everything())
 
     def ms(self, upgrades: Upgrades) -> float:
-        return estimated_ms(upgrades.applied_to(self._plan), self._options)
+        return upgrades.ms(self._plan, self._options)
 
     def _fits(self, upgraded: Plan) -> bool:
         """Whether the rules take every layer at a new or widened tensor, and the memory pools hold each part."""
@@ -189,7 +193,7 @@ class Ladder:
         return total
 
     def _channel_noise(self, upgrades: Upgrades) -> list[tuple[Splits, dict[str, Array]]]:
-        """For each part its copies, and the noise that each channel would have without them."""
+        """Each part's copies, and the noise that each channel would have without them."""
         found = []
         for index, (float_part, selector) in enumerate(zip(self._plan.dla_graphs, self._selectors, strict=True)):
             part, layers, copies = upgrades.of_part(float_part, index)

@@ -94,7 +94,7 @@ def load_backward(node: ir.Node) -> Backward:
 
 
 def _convolution(node: ir.Node) -> Backward:
-    """Each of Conv and ConvTranspose is the other's gradient."""
+    """A convolution's backward pass. Each of Conv and ConvTranspose is the other's gradient."""
     geometry, shape = query.window(node), query.dims(node.inputs[0])
     is_conv = node.op_type == "Conv"
     source, result = (ir.Value(name=name, type=ir.TensorType(ir.DataType.FLOAT)) for name in ("source", "result"))

@@ -46,7 +46,7 @@ class Objective:
         return bool(self._head.names)
 
     def weights(self, expected: Mapping[str, Array]) -> dict[str, Array]:
-        """For one sample of the float plan's results, the factor on each value's error."""
+        """The factor on each value's error, for one sample of the float plan's results."""
         weights = self._head.weights(expected)
         for name in (name for name in self.names if name not in weights):
             values, binding = np.asarray(expected[name], np.float32), self._bindings.get(name)
@@ -55,7 +55,7 @@ class Objective:
         return weights
 
     def losses(self, expected: Iterable[Mapping[str, Array]], actual: Iterable[Mapping[str, Array]]) -> Array:
-        """One for each sample."""
+        """Each sample's loss."""
         return np.array(
             [
                 sum(_power(w * (got[name] - wanted[name])) for name, w in self.weights(wanted).items())

@@ -33,7 +33,7 @@ class Weighting(Protocol):
     def names(self) -> Collection[str]: ...
 
     def weights(self, results: Mapping[str, Array]) -> dict[str, Array]:
-        """For one sample's float results, the factor on each value's error."""
+        """The factor on each value's error, for one sample's float results."""
 
 
 def weighting_for(
@@ -53,7 +53,7 @@ def weighting_for(
 
 
 def even_weights(values: Array, working_range: float) -> Array:
-    """Every tensor counts alike, and a map's small channels are not drowned. The second axis is the channels'."""
+    """Weights by which every tensor counts alike, and a map's small channels, on its second axis, are not drowned."""
     table = np.atleast_2d(values)
     rows = np.moveaxis(table, 1, 0).reshape(table.shape[1], -1).astype(np.float64)
     power = np.asarray(max(rows.var() or np.mean(rows**2) or 1.0, working_range**2))
@@ -68,7 +68,7 @@ def _information(probabilities: Array) -> Array:
 
 
 def _firing(confidence: Array) -> Array:
-    """For each of a batch's cells, from the confidence of its best class."""
+    """How much each of a batch's cells fires, from the confidence of its best class."""
     firing = confidence**2 / (np.abs(confidence) + _FAINT)
     return np.asarray(firing + _BACKGROUND_SHARE * (firing.sum() + 1) / firing.size)
 
@@ -103,7 +103,7 @@ class _Detector:
         return {task.outputs[0]: weights if task.channels_last else weights.transpose(0, 2, 1)}
 
     def _nudged_boxes(self, table: Array, column: int) -> Array:
-        """However the boxes are coded, the decoder tells what a change in one column does to them."""
+        """The boxes after a small change in one column. The decoder gives them, however they are coded."""
         rows = table[..., : self._columns.scores.start + 1].copy()
         rows[..., column] += _NUDGE
         return candidates(
@@ -111,7 +111,7 @@ class _Detector:
         )[0]
 
     def _extra_weights(self, extras: Array, sides: Array) -> Array:
-        """Together, the keypoints count as much as the box, and mask coefficients or an angle as one logit."""
+        """The squared weights of the further columns. Keypoints count as the box, masks or an angle as one logit."""
         weights = np.broadcast_to(1 / (extras.shape[2] * _spread(extras)), extras.shape).copy()
         if shape := self._task.keypoint_shape:
             points = weights.reshape(*extras.shape[:2], *shape)
@@ -144,7 +144,7 @@ class _UnknownHead:
         return any((self._table(name, results[name])[..., marks] > _FAINT).any() for name, marks in self._marks.items())
 
     def _table(self, name: str, values: Array) -> Array:
-        """As batch x cells x channels."""
+        """The values as batch x cells x channels."""
         moved = np.moveaxis(np.asarray(values, np.float32), self._axes[name], -1)
         return moved.reshape(len(moved) if moved.ndim > 2 else 1, -1, moved.shape[-1])
 
@@ -176,7 +176,7 @@ class _UnknownHead:
 
 
 def channel_axis(shape: Sequence[int]) -> int | None:
-    """The second axis or the last, whichever is shorter, but for square maps. None if there are too few cells."""
+    """The axis of the channels: the second or the last, the shorter unless a map is square. None with few cells."""
     if len(shape) < 3:
         return None
     if len(shape) == 4 and (shape[2] == shape[3]) != (shape[1] == shape[2]):

@@ -34,13 +34,13 @@ _MOST_GAIN = 1.25
 
 
 class Line(NamedTuple):
-    """For each channel, the true logit is `gains * logit + offsets`."""
+    """The correction of a head: in each channel, the true logit is `gains * logit + offsets`."""
 
     gains: Array
     offsets: Array
 
     def applied_to(self, layer: Rounded, stored_gains: Array | float) -> Rounded:
-        """`stored_gains` are what the host multiplies the layer's result by."""
+        """The layer with the correction folded in. The host multiplies its result by `stored_gains`."""
         scales = np.asarray(layer.weights.scales * self.gains.reshape(-1, 1, 1, 1), np.float32)
         bias = self.gains * (0 if layer.bias is None else layer.bias) + self.offsets / stored_gains
         return Rounded(Weights(layer.weights.codes, scales), np.asarray(bias, np.float32))
@@ -56,12 +56,14 @@ class _Cells(NamedTuple):
 
 
 class FiringCells:
-    """Where the float plan's scores fire, by the name of the convolution's result that holds their logits."""
+    """Where the float plan's scores fire, by the name of the convolution's result that holds their logits.
+
+    `host_logits` tells which channels of the DLA's outputs the host's Sigmoids read.
+    """
 
     def __init__(
         self, plan: Plan, objective: Objective, host_logits: Mapping[str, Array], fitted: Sequence[Feeds]
     ) -> None:
-        """`host_logits` tells which channels of the DLA's outputs the host's Sigmoids read."""
         self._samples = samples = _mirrored(fitted, plan.interface)
         self._bindings = {binding.name: binding for part in plan.dla_graphs for binding in part.outputs}
         heads = list(_heads(plan, host_logits))
@@ -124,7 +126,10 @@ def _is_last(node: ir.Node) -> bool:
 
 
 def _fit(cells: _Cells, got: Array, is_score: Array) -> Line | None:
-    """One slope for the head. A channel's offset leaves the head's as far as it has cells of its own."""
+    """The line for one head, or None with too few cells.
+
+    It has one slope. A channel's offset leaves the head's as far as that channel has cells of its own.
+    """
     weights = np.where(is_score[cells.channels], cells.weights, 0).astype(np.float64)
     if not weights.any() or (count := weights.sum() ** 2 / (weights @ weights)) < _FEWEST_CELLS:
         return None

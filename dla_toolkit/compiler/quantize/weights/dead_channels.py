@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE
 from dla_toolkit.compiler.numerics.qdq_insert import Weights
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.types import Array
 
 _MOST_BIAS_UNITS = 2**21 * 0.999  # This caps the shift at 6, with a margin for the compiler's float32.
@@ -23,7 +23,7 @@ _HARMLESS_SHIFT = 1
 
 
 def with_bounded_scales(weights: Weights, axis: int, bias: Array | None, input_scale: float) -> Weights:
-    """This changes a dead channel's result by less than 0.8% of its bias."""
+    """The weights with dead channels' scales raised, which changes each result by less than 0.8% of its bias."""
     scales = weights.scales.ravel()
     is_empty = ~np.moveaxis(weights.codes, axis, 0).reshape(len(scales), -1).any(axis=1)
     least = np.where(is_empty, scales[~is_empty].max(initial=0) * _LEAST_SHARE or _EMPTY_LAYER_SCALE, 0)
@@ -35,9 +35,9 @@ def with_bounded_scales(weights: Weights, axis: int, bias: Array | None, input_s
 def with_whole_multipliers(
     weights: Weights, axis: int, bias: Array, input_scale: float, output_scale: float
 ) -> Weights:
-    """A layer's multipliers are 16 bits with one shift too, and are truncated, which shrinks a weak channel's bias.
+    """The weights with each weak channel's scale raised until its multiplier is a whole number, where that shows.
 
-    Where that would show, the channel's scale is raised until its multiplier is a whole number.
+    A layer's multipliers are 16 bits with one shift too, and are truncated, which shrinks a weak channel's bias.
     """
     scales = weights.scales.ravel().astype(np.float64)
     places = _BITS - 1 - math.floor(math.log2(scales.max() * input_scale / output_scale))
@@ -53,7 +53,10 @@ def _by_scale(bias: Array, scales: Array) -> Array:
 
 
 def _lifted(weights: Weights, axis: int, chosen: Array, larger: Array) -> Weights:
-    """TensorRT takes each scale from the channel's largest weight, so that weight of a chosen channel gets code 127."""
+    """The weights with `larger` scales in the `chosen` channels.
+
+    TensorRT takes each scale from the channel's largest weight, so that weight gets code 127.
+    """
     if not (lifted := np.flatnonzero(chosen)).size:
         return weights
     rows = np.moveaxis(weights.codes, axis, 0)
@@ -68,7 +71,7 @@ def _lifted(weights: Weights, axis: int, chosen: Array, larger: Array) -> Weight
 
 
 def nearest_stored_bias(bias: Array, weights: Weights, input_scale: float) -> Array:
-    """The shift rounds every bias down, and that error adds up over layers. One on its grid has none."""
+    """The nearest bias that the shift leaves exact. It rounds any other down, and that error adds up over layers."""
     units = input_scale * np.resize(weights.scales, len(bias)).astype(np.float64)
     shift = math.ceil(math.log2(max(np.abs(bias / units).max(), 1))) - _BITS
     if shift <= _HARMLESS_SHIFT:

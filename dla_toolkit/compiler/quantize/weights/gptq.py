@@ -9,8 +9,8 @@ Pre-trained Transformers". Ours adds E, and keeps zeros and each channel's large
 import numpy as np
 
 from dla_toolkit._util.arithmetic import ceil_div
+from dla_toolkit.compiler.numerics.int8_model import MAX_CODE
 from dla_toolkit.compiler.numerics.qdq_insert import Weights, weight_scales
-from dla_toolkit.compiler.numerics.qdq_strip import MAX_CODE
 from dla_toolkit.types import Array
 
 _MOST_INPUTS_AT_ONCE = 1200  # Time grows with the square of this. What one piece leaves, the next takes up.
@@ -55,7 +55,7 @@ def gptq_weights(
 
 
 def _allowed_codes(exact: Array, is_largest: Array) -> tuple[Array, Array]:
-    """Each channel's largest weight keeps its code, which fixes the scale. Zeros stay, which keeps sparsity."""
+    """Each weight's lowest and highest code. A channel's largest stays, to fix the scale; zeros stay, for sparsity."""
     fixed, nearest = is_largest | (exact == 0), np.rint(exact).astype(np.int8)
     return np.where(fixed, nearest, np.int8(-MAX_CODE)), np.where(fixed, nearest, np.int8(MAX_CODE))
 

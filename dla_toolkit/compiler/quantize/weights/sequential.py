@@ -24,6 +24,7 @@ from dla_toolkit.compiler.numerics.qdq_insert import Weights, nearest_weights, o
 from dla_toolkit.compiler.plan import DlaGraph, Plan
 from dla_toolkit.compiler.quantize.bounds import relevant_interval
 from dla_toolkit.compiler.quantize.calibration.observers import channel_rows
+from dla_toolkit.compiler.quantize.equalization.factors import bias_of
 from dla_toolkit.compiler.quantize.weights import dead_channels
 from dla_toolkit.compiler.quantize.weights.gptq import gptq_weights
 from dla_toolkit.loadable.manifest import WeightMethod
@@ -58,7 +59,7 @@ class Rounded(NamedTuple):
     bias: Array | None
 
     def bounded(self, node: ir.Node, scales: Mapping[ir.Value, float]) -> "Rounded":
-        """The last step, since the bound depends on the corrected bias."""
+        """The layer with scales and a bias that DLA's fixed point can hold. This must follow any change of bias."""
         axis, input_scale = output_axis(node), scales[operand(node)]
         weights = dead_channels.with_bounded_scales(self.weights, axis, self.bias, input_scale)
         if self.bias is None:
@@ -68,7 +69,7 @@ class Rounded(NamedTuple):
         return Rounded(weights, dead_channels.nearest_stored_bias(self.bias, weights, input_scale))
 
     def moved(self, offsets: Array | None) -> "Rounded":
-        """With these added to the bias."""
+        """The layer with these offsets added to its bias."""
         return self if offsets is None else Rounded(self.weights, offsets + (0 if self.bias is None else self.bias))
 
     def constants(self) -> dict[int, Array]:
@@ -84,7 +85,10 @@ def int8_convolutions(part: DlaGraph) -> list[ir.Node]:
 
 
 def is_reconstructible(node: ir.Node, reads_maps: bool) -> bool:
-    """On a small map only the bias is fitted, and only if no activation follows: one would ignore most places."""
+    """Whether the layer can be fitted to the float model's results.
+
+    On a small map only the bias is fitted, and only if no activation follows: one would ignore most places.
+    """
     if node.op_type != "Conv" or np.mean(np.asarray(constant(node.inputs[1])) == 0) >= _SPARSE_SHARE:
         return False
     is_linear = bool(np.isinf(relevant_interval(node.outputs[0])).all())
@@ -99,12 +103,6 @@ def _map_size(node: ir.Node) -> int:
     return math.prod(dims(node.outputs[0])[2:])
 
 
-def bias_of(node: ir.Node) -> Array:
-    """A convolution's bias, or zeros if it has none."""
-    bias = constant(optional_input(node, 2))
-    return np.zeros(dims(node.outputs[0])[1], np.float32) if bias is None else bias
-
-
 def round_to_nearest(node: ir.Node) -> Rounded:
     weights = nearest_weights(np.asarray(constant(node.inputs[1])), output_axis(node))
     return Rounded(weights, constant(optional_input(node, 2)))
@@ -115,7 +113,7 @@ def round_all(
     scales: Mapping[ir.Value, float],
     method: WeightMethod,
     data: FitData,
-    dithers: Mapping[ir.Node, Array] = {},
+    dithers: Mapping[ir.Node, Array],
 ) -> dict[ir.Node, Rounded]:
     """Rounds every INT8 convolution. Unlike a PlanRunner it takes all samples through one step before the next."""
     wanted = {node for part in plan.dla_graphs for node in int8_convolutions(part)}
@@ -202,7 +200,7 @@ def round_layer(
 
 
 def _passing(node: ir.Node, results: Array) -> Array:
-    """From 0 to 1, how much of an error in each of the layer's results its activation lets through."""
+    """The share of an error in each of the layer's results that its activation lets through."""
     lows = relevant_interval(node.outputs[0])[0]
     if not np.isfinite(lows).all() or any(reader.op_type == "Add" for reader in node.outputs[0].consumers()):
         return np.ones_like(results)
@@ -212,7 +210,7 @@ def _passing(node: ir.Node, results: Array) -> Array:
 
 
 def _random_places(node: ir.Node, samples: int, data: FitData) -> tuple[list[Array], Array]:
-    """For each sample, some positions of the output, drawn by importance; and each one's share in the fit."""
+    """Some positions of the output in each sample, drawn by importance, and each one's share in the fit."""
     batch, _, height, width = dims(node.outputs[0])
     inputs, available = math.prod(dims(node.inputs[1])[1:]), batch * height * width
     wanted = np.clip(_POSITIONS_PER_INPUT * inputs, _LEAST_POSITIONS, _MOST_POSITIONS)
