@@ -43,7 +43,6 @@ WITHOUT = {
     "Reconstruction, with GPTQ in its place": ("repair.is_reconstructible", _nothing, MODELS),
     "Its mask for activations": ("weights.sequential._passing", lambda _, x: np.ones_like(x), MODELS),
     "Its choice of positions by importance": ("weights.sequential._EVEN_SHARE", 1.0, DETECTORS),
-    "Three quarters of its positions": ("weights.sequential._POSITIONS_FOR_MAPS", 8192, MODELS),
     "Its maps under 28x28": ("weights.sequential._LEAST_MAP_TO_FIT_FOR_MAPS", 28 * 28, MODELS),
     "Confidence correction": ("repair.FiringCells", _nothing, DETECTORS),
     "Its mirrored samples": ("weights.confidence._mirrored", lambda samples, _: samples, DETECTORS),

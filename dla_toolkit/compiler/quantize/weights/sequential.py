@@ -32,7 +32,6 @@ from dla_toolkit.types import Array, Feeds
 
 _POSITIONS_PER_INPUT = 16
 _LEAST_POSITIONS, _MOST_POSITIONS = 8192, 16384
-_POSITIONS_FOR_MAPS = 32768
 _MOST_PATCH_VALUES = 1 << 26
 _EVEN_SHARE = 0.25  # Of the fit, spread over all positions whatever their importance.
 _RARELY_PASSING = 0.01  # A channel that passes less than this share of its results keeps most of its bias.
@@ -214,9 +213,7 @@ def _random_places(node: ir.Node, samples: int, data: FitData) -> tuple[list[Arr
     batch, _, height, width = dims(node.outputs[0])
     inputs, available = math.prod(dims(node.inputs[1])[1:]), batch * height * width
     wanted = np.clip(_POSITIONS_PER_INPUT * inputs, _LEAST_POSITIONS, _MOST_POSITIONS)
-    wanted = min(
-        _POSITIONS_FOR_MAPS if data.reads_maps else wanted, _MOST_PATCH_VALUES // (inputs * attribute(node, "group"))
-    )
+    wanted = min(wanted, _MOST_PATCH_VALUES // (inputs * attribute(node, "group")))
     shares = np.full((samples, available), 1 / (samples * available))
     importance = data.importance.get(name_of(node))
     if importance and (maps := np.array(importance[:samples], np.float64)).any():
