@@ -79,4 +79,5 @@ full:
 # The peers and the estimate for Arm also need: apt install libdnnl2 llvm g++-11-aarch64-linux-gnu
 benchmarks: zoo
 	scripts/make_venv.sh $(VENV) benchmarks,test,$(EXTRAS)
+	$(CACHE)/zoo-venv/bin/pip install -q --no-compile aimet-onnx
 	$(WITH_ZOO) $(BIN)/python -m benchmarks --write

@@ -10,7 +10,6 @@ import numpy as np
 
 from benchmarks.quantization import tasks
 from benchmarks.timing import table
-from dla_toolkit.compiler.quantize.calibration.range_search import CAUTIOUS
 from dla_toolkit.compiler.quantize.equalization.factors import FIXED, channel_classes
 
 DETECTORS = ("YOLOv5n at 320", "YOLOX-nano")
@@ -34,7 +33,7 @@ WITHOUT = {
     ),
     "Errors that add up over an object": ("calibration.sensitivity._record_coherent", _nothing, DETECTORS),
     "Care for crowded histogram bins": ("calibration.range_search._CROWDED_BIN", 1.0, MODELS),
-    "Tight ranges for maps": ("repair.TIGHT", CAUTIOUS, MODELS),
+    "Four fifths of the price of risk": ("calibration.range_search._RISK_PRICE", 0.05, MODELS),
     "Equalization": ("calibration.range_selector.channel_classes", _all_fixed, MODELS),
     "Output rescaling": ("calibration.range_selector.output_rescalings", _nothing, DETECTORS),
     "Restructuring": ("mixed_precision.upgrades.Ladder._restructurings", _nothing, DETECTORS),

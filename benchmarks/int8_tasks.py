@@ -1,7 +1,9 @@
 """What INT8 costs trained models in their own tasks, beside ONNX Runtime's quantizer and AIMET."""
 
 import logging
+import subprocess
 
+from benchmarks.places import ZOO_PYTHON
 from benchmarks.quantization import pictures, tasks
 from benchmarks.timing import table
 
@@ -22,6 +24,8 @@ def row(name, case):
 
 
 def report() -> str:
+    if subprocess.run([ZOO_PYTHON, "-c", "import aimet_onnx"], check=False).returncode:
+        raise SystemExit("AIMET is not in the zoo's environment: run make benchmarks")
     logging.getLogger("dla_toolkit").setLevel(logging.ERROR)
     tuned, kept_out = (
         table(_HEADER, (row(name, case) for name, case in cases.items() if case.model))

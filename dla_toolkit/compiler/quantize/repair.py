@@ -13,7 +13,6 @@ from dla_toolkit._util.progress import track
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.plan import Plan
 from dla_toolkit.compiler.quantize.calibration.observers import sample_capacity
-from dla_toolkit.compiler.quantize.calibration.range_search import CAUTIOUS, TIGHT
 from dla_toolkit.compiler.quantize.calibration.range_selector import RangeSelector
 from dla_toolkit.compiler.quantize.calibration.sample_split import SampleSplit
 from dla_toolkit.compiler.quantize.calibration.sensitivity import Sensitivity, sensitivities
@@ -32,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _UPGRADED: tuple[CalibrationMethod, ...] = ("cle+restructuring", "sparing cle")
 _CLEAR_DB = 1.0  # Where reconstruction gains this much on maps, GPTQ alone is not worth its time.
-_SAMPLES_FOR_TIGHT_RANGES = 24
+_ENOUGH_MAPS = 24  # With so many samples, sparing quiet channels costs a detector more than it saves.
 # The held-out samples resemble the fitted ones, so a method that leans more on those must win by a margin.
 _RECONSTRUCTION_MARGIN_DB, _SPARING_MARGIN_DB = 1.0, 0.5
 
@@ -83,7 +82,7 @@ class Repair:
     def weigh(self) -> None:
         """Lets the selectors choose by error, from the stats as they are now."""
         for selector, found in zip(self._selectors, self._sensitivities, strict=True):
-            selector.weigh(found, TIGHT if self._may_be_tight else CAUTIOUS)
+            selector.weigh(found)
         self._is_weighed = True
 
     def choose_ranges(self, start: Upgrades, most_ms: float) -> Upgrades:
@@ -99,7 +98,8 @@ class Repair:
         rungs = ladder.rungs(start, most_ms - unforeseen_ms, is_asked=False)
         bought = self.last_within([start, *(rung.upgrades for rung in rungs)], most_ms)
         scores, tried = {}, []
-        skipped = ("imported", "sparing cle") if self._may_be_tight else ("imported",)
+        knows_quiet_channels = self._objective.reads_maps and len(self._samples.fitted) >= _ENOUGH_MAPS
+        skipped = ("imported", "sparing cle") if knows_quiet_channels else ("imported",)
         for method in track([each for each in get_args(CalibrationMethod) if each not in skipped], "Choosing ranges"):
             candidate = self.unrounded(bought if method in _UPGRADED else start, method)
             if candidate.recipes not in tried and (method == "max" or self.ms(candidate) <= most_ms):
@@ -159,10 +159,6 @@ class Repair:
         sqnr_db = round(score_db, 2) if math.isfinite(score_db) else None
         self.trials.append(MethodTrial(calibration=ranges, weights=weights, sqnr_db=sqnr_db))
         return score_db
-
-    @property
-    def _may_be_tight(self) -> bool:
-        return self._objective.reads_maps and len(self._samples.fitted) >= _SAMPLES_FOR_TIGHT_RANGES
 
     @functools.cached_property
     def _objective(self) -> Objective:

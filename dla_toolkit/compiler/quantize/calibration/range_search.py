@@ -8,7 +8,6 @@ as a share of the total noise, so the few tensors that make most of it get tight
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -33,22 +32,12 @@ _ROUNDS = 6
 _HALF_A_BIN, _CROWDED_BIN = 1.0625, 0.05
 _OUTPUT_HEADROOM = 1.1
 _LEAST_SENSITIVITY = 0.01  # Of the tensor's mean. A saturated channel has no gradient, and yet matters.
+# Less caution lowers the noise on maps, but clips the peaks of unseen objects, which lowers their confidence.
+_CLIPPING_WEIGHT = 3.0  # Clipped values come in clusters and err on one side, so their errors add up more than noise.
+_RISK_PRICE = 0.25
 _RISK_POWER = 4
 _AMPLE_HEADROOM = 2.0
 _VALUES_FOR_HALF_TRUST = 144  # From this many values of a channel, its peak may be out by a factor of two.
-
-
-class Caution(NamedTuple):
-    """How dearly the search counts clipping: what it has seen, against noise, and the risk of more on unseen data."""
-
-    clipping_weight: float
-    risk_price: float
-
-
-CAUTIOUS = Caution(3.0, 0.25)
-"""The default. A classifier's pooling averages the noise away but not the clipping, which errs on one side."""
-TIGHT = Caution(1.0, 0.05)
-"""The caution for maps, once there are samples enough to know their peaks."""
 
 
 def _level_above(magnitude: float) -> int:
@@ -61,9 +50,7 @@ class RangeCosts:
     `factor_risk` is added for each octave below the tensor's peak: a channel that was quiet may not stay so.
     """
 
-    def __init__(
-        self, value: ir.Value, stats: ChannelStats, found: Sensitivity, caution: Caution, factor_risk: float
-    ) -> None:
+    def __init__(self, value: ir.Value, stats: ChannelStats, found: Sensitivity, factor_risk: float) -> None:
         assert stats.counts is not None
         self.peak = float(stats.peaks.max())
         self._first = _level_above(self.peak) + _TABLE_LEVELS[0]
@@ -84,7 +71,7 @@ class RangeCosts:
         if (measured := found.clipping.get(name_of(value))) is not None:
             below = np.maximum(np.searchsorted(BIN_CENTRES, ranges) - 1, 0)
             clipped = np.maximum(clipped, np.where(ranges < stats.peaks[:, None], measured[:, below], 0))
-        self.noise = sensitivity[:, None] * (ranges / MAX_CODE) ** 2 / 12 + caution.clipping_weight * clipped
+        self.noise = sensitivity[:, None] * (ranges / MAX_CODE) ** 2 / 12 + _CLIPPING_WEIGHT * clipped
         self.likely = _likely_peaks(value, stats)
         risk = np.maximum(self.likely[:, None] / ranges, 1 / _AMPLE_HEADROOM) ** _RISK_POWER
         risk += factor_risk * np.log2(np.maximum(self.peak / ranges, 1))
@@ -117,7 +104,7 @@ class RangeChoice:
 
 
 def choose_ranges(
-    groups: list[list[ir.Value]], classes: Mapping[ir.Value, Array], costs: Mapping[str, RangeCosts], risk_price: float
+    groups: list[list[ir.Value]], classes: Mapping[ir.Value, Array], costs: Mapping[str, RangeCosts]
 ) -> RangeChoice:
     """Improves the factors for given ranges, and the ranges for given factors, in turn."""
     tables = {value: costs[name_of(value)] for group in groups for value in group if name_of(value) in costs}
@@ -135,7 +122,7 @@ def choose_ranges(
 
     for _ in range(_ROUNDS):
         before = factors, dict(levels)
-        price = risk_price * sum(each.sum() for each in noise().values()) / max(len(tables), 1)
+        price = _RISK_PRICE * sum(each.sum() for each in noise().values()) / max(len(tables), 1)
         factors = _best_factors(len(factors), classes, tables, levels, price)
         for group in groups:
             totals = sum(cost(value, _RANGE_MOVES, price).sum(axis=0) for value in group)

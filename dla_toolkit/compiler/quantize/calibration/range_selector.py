@@ -17,8 +17,6 @@ from dla_toolkit.compiler.quantize.calibration.imported_scales import usable_sca
 from dla_toolkit.compiler.quantize.calibration.observers import ChannelStats
 from dla_toolkit.compiler.quantize.calibration.output_ranges import OUTPUT_SCALE, output_rescalings
 from dla_toolkit.compiler.quantize.calibration.range_search import (
-    CAUTIOUS,
-    Caution,
     RangeChoice,
     RangeCosts,
     choose_ranges,
@@ -53,13 +51,13 @@ class RangeSelector:
     ) -> None:
         self._part, self._stats, self._jetpack, self._fuse = part, stats, jetpack, fuse
         self.stated, self._derived = usable_scales(part, imported) if imported else ({}, {})
-        self._sensitivity, self._caution = Sensitivity(), CAUTIOUS
+        self._sensitivity = Sensitivity()
         self._rescalings: dict[str, OutputRescaling] = {}
         self._costs: dict[float, dict[str, RangeCosts]] = {}
 
-    def weigh(self, sensitivity: Sensitivity, caution: Caution) -> None:
+    def weigh(self, sensitivity: Sensitivity) -> None:
         """Prepares to choose by error, from the stats as they are now."""
-        self._sensitivity, self._caution, self._costs = sensitivity, caution, {}
+        self._sensitivity, self._costs = sensitivity, {}
 
     def plain_scales(self) -> dict[str, float]:
         """The imported scales, and for other tensors max calibration's, or less where an imported one bounds them."""
@@ -159,13 +157,11 @@ class RangeSelector:
         factor_risk = _SPARING_FACTOR_RISK if method == "sparing cle" else _FACTOR_RISK
         if factor_risk not in self._costs:
             self._costs[factor_risk] = {
-                name_of(value): RangeCosts(value, stats, self._sensitivity, self._caution, factor_risk)
+                name_of(value): RangeCosts(value, stats, self._sensitivity, factor_risk)
                 for value in needs_scale(self._part.model.graph)
                 if (stats := self._stats[name_of(value)]).peaks.any()
             }
-        return choose_ranges(
-            range_groups(part, self._fuse), classes, self._costs[factor_risk], self._caution.risk_price
-        )
+        return choose_ranges(range_groups(part, self._fuse), classes, self._costs[factor_risk])
 
     def _activation_shifts(self, stored: Sequence[ir.Value], choice: RangeChoice) -> Iterator[tuple[str, float]]:
         """The tensors worth shifting, each with the share of its negative range to keep: twice what the data used.
