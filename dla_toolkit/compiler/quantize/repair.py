@@ -30,6 +30,8 @@ from dla_toolkit.types import Array, Feeds
 log = logging.getLogger(__name__)
 
 _UPGRADED: tuple[CalibrationMethod, ...] = ("cle+restructuring", "sparing cle")
+# The biases of rounding, which reconstruction removes later, move a trial of ranges by this much on flat backgrounds.
+_BIAS_MARGIN_DB = 3.0
 _CLEAR_DB = 1.0  # Where reconstruction gains this much on maps, GPTQ alone is not worth its time.
 _ENOUGH_MAPS = 24  # With so many samples, sparing quiet channels costs a detector more than it saves.
 # The held-out samples resemble the fitted ones, so a method that leans more on those must win by a margin.
@@ -98,14 +100,15 @@ class Repair:
         rungs = ladder.rungs(start, most_ms - unforeseen_ms, is_asked=False)
         bought = self.last_within([start, *(rung.upgrades for rung in rungs)], most_ms)
         scores, tried = {}, []
-        knows_quiet_channels = self._objective.reads_maps and len(self._samples.fitted) >= _ENOUGH_MAPS
-        skipped = ("imported", "sparing cle") if knows_quiet_channels else ("imported",)
+        has_many_maps = self._objective.reads_maps and len(self._samples.fitted) >= _ENOUGH_MAPS
+        skipped = ("imported", "sparing cle") if has_many_maps else ("imported",)
         for method in track([each for each in get_args(CalibrationMethod) if each not in skipped], "Choosing ranges"):
             candidate = self.unrounded(bought if method in _UPGRADED else start, method)
             if candidate.recipes not in tried and (method == "max" or self.ms(candidate) <= most_ms):
                 tried.append(candidate.recipes)
                 scores[method] = self._trial(candidate, method, "float")
-        self.method = max(scores, key=lambda method: scores[method] + _SPARING_MARGIN_DB * (method == "sparing cle"))
+        favoured = {_UPGRADED[0]: _BIAS_MARGIN_DB} if has_many_maps else {"sparing cle": _SPARING_MARGIN_DB}
+        self.method = max(scores, key=lambda method: scores[method] + favoured.get(method, 0))
         if self.method in _UPGRADED:
             self._upgraded_method = self.method
         return bought if self.method in _UPGRADED else start
