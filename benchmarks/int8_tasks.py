@@ -38,7 +38,7 @@ Differences from float, in points, of default builds on the virtual DLA, each wi
 people in them, or 936 of ImageNet's. A model with no labels there is scored by [agreement](evaluating.md#agreement),
 which for depth is the error in percent of its range, and for features the cosine in hundredths. ONNX Runtime (MinMax,
 convolutions only) and AIMET (`tf_enhanced`) keep the decoding in float and tie no ranges. Time is estimated, against
-plain INT8.
+plain INT8. A gain over float is chance, or a bias that happens to suit these labels.
 
 {tuned}
 
