@@ -68,6 +68,6 @@ def report() -> str:
 
 Default builds, as in [INT8 by the task](../docs/performance.md#int8-by-the-task), each without one method. A cell gives
 the agreement's difference from float, and a detector's shift in confidence. It is empty where the method does not
-apply. Any change to the ranges rounds every value anew, which alone moves a figure by about a tenth of itself.
+apply. Any change to the ranges rounds every value anew, so small differences are partly chance.
 
 {table(("Left out", *MODELS), rows)}"""
