@@ -8,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from benchmarks.places import zoo_file
 from benchmarks.quantization import photos
@@ -36,19 +35,19 @@ def _theirs(name, count):
     return _measured(lambda: peer.calibrate(trained_model(name), photos.crops(photos.CALIBRATION, count)))
 
 
-def _build(model):
+def _build(model, side):
     from dla_toolkit import build_loadable
 
     logging.getLogger("dla_toolkit").setLevel(logging.ERROR)
-    pixels = np.random.default_rng(0).integers(256, size=(DEFAULT, 40, 40, 3), dtype=np.uint8)
-    pictures = [np.asarray(Image.fromarray(each).resize((640, 640))) for each in pixels]
-    options = {"calibration_data": pictures, "allow_host": True, "accept_loss": True, "resize": "stretch"}
+    coarse = np.random.default_rng(0).random((DEFAULT, 1, 3, side // 16, side // 16), np.float32)
+    pictures = (each.repeat(16, axis=2).repeat(16, axis=3) for each in coarse)
+    options = {"calibration_data": pictures, "allow_host": True, "accept_loss": True}
     return _measured(lambda: build_loadable(model, target="virtual", precision="int8", **options))
 
 
-def _build_row(name):
+def _build_row(name, side):
     model = zoo_file(name)
-    (seconds, mib), weights = _apart(_build, model), model.stat().st_size >> 20
+    (seconds, mib), weights = _apart(_build, model, side), model.stat().st_size >> 20
     return name, duration(seconds), f"{mib} MiB", f"{weights} MiB", f"{mib / weights:.1f}x"
 
 
@@ -79,7 +78,9 @@ def report() -> str:
             ratio = f"{seconds / their_s:.2f}x" if our_count == count else ""
             method = "ours, default" if repair else "ours, `--no-repair`"
             rows.append((name, method, our_count, duration(seconds), ratio, f"{mib} MiB", f"{mib / their_mib:.2f}x"))
-    builds = table(("Model", "Time", "Peak memory", "Weights", "Ratio"), map(_build_row, ("yolov8n", "alexnet")))
+    builds = table(
+        ("Model", "Time", "Peak memory", "Weights", "Ratio"), map(_build_row, ("yolov8n", "alexnet"), (640, 224))
+    )
     header = ("Model", "Method", "Images", "Time", "Against ONNX Runtime", "Peak memory", "Against ONNX Runtime")
     return f"""## INT8 calibration time and memory
 
@@ -92,7 +93,7 @@ time on ResNet-50.
 
 {table(header, rows)}
 
-Whole default builds from {DEFAULT} pictures of smooth noise, with untrained weights. Targets: YOLOv8n within 3 minutes,
+Whole default builds from {DEFAULT} pictures of coarse noise, with untrained weights. Targets: YOLOv8n within 3 minutes,
 and a large model in under 6 times the memory of its weights. A small model's memory goes to the samples' activations.
 
 {builds}"""

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dla_toolkit import Context, build_loadable
 from dla_toolkit.compiler.execute.plan import PlanRunner
 from dla_toolkit.compiler.ir.query import dims
 from dla_toolkit.compiler.ir.serialization import serialize
@@ -177,3 +178,16 @@ def test_a_host_part_between_two_loadables():
     for part in plan.dla_graphs:
         assert_obeys_the_hardware(part)
     assert error_db(float_plan, plan) > 24
+
+
+def test_the_simulation_rounds_inputs_near_a_tie_as_packing_does():
+    net, x = nets.start()
+    model = nets.finish(net, net.Relu(x))
+    options = {"calibration_data": data(), "repair": False}
+    plan = quantized(model, **options).plan
+    halves = np.random.default_rng(0).integers(127, size=(1, *nets.SHAPE)) + 0.5
+    ties = np.float32(halves * plan.parts[0].inputs[0].scale)
+    with Context(build_loadable(model, target="virtual", precision="int8", **options)) as context:
+        for near in (ties, np.nextafter(ties, np.float32(0)), np.nextafter(ties, np.float32(np.inf))):
+            simulated = PlanRunner(plan)({"x": near})[plan.interface.outputs[0].name]
+            np.testing.assert_allclose(context.submit(near), simulated, rtol=1e-5)

@@ -93,7 +93,15 @@ def _load_part(model: ir.Model, outputs: Sequence[str]) -> LoadedStep:
 
 
 def _load_input(binding: Binding) -> LoadedStep:
-    return lambda arrays: [np.asarray(binding.to_nchw(arrays[0]), np.float32, order="C")]
+    def load(arrays: Sequence[Array]) -> list[Array]:
+        values = np.asarray(binding.to_nchw(arrays[0]), np.float32, order="C")
+        if binding.precision == "int8" and binding.scale:
+            # Packing multiplies where QuantizeLinear divides. Near a tie they differ, and one code moves all after it.
+            with np.errstate(over="ignore"):
+                values = np.rint(values * np.float32(1 / binding.scale)) * np.float32(binding.scale)
+        return [values]
+
+    return load
 
 
 def _load_output(binding: Binding) -> LoadedStep:
